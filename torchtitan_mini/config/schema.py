@@ -1,0 +1,329 @@
+"""Every key, with its type, range, default and meaning. `--help` and docs/config.md are made from this file."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+Fraction = Annotated[float, Field(ge=0, le=1)]
+Beta = Annotated[float, Field(ge=0, lt=1)]
+Text = Annotated[str, Field(min_length=1)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, strict=True, allow_inf_nan=False, use_attribute_docstrings=True, defer_build=True
+    )
+
+
+class JobConfig(Section):
+    config_file: Text | None = None
+    """A TOML file, or the name of a preset. Unset: $CONFIG_FILE, else debug_model.toml."""
+    dump_folder: Text = "./outputs"
+    """Where the run writes its config, metrics, traces and checkpoints."""
+    description: str = "default job"
+    """A line for the log."""
+    print_config: bool = False
+    """Log the resolved config at the start."""
+    check_memory: bool = True
+    """Refuse a job whose weights, gradients and optimizer state alone cannot fit."""
+
+
+class ModelConfig(Section):
+    name: Literal["llama3", "llama2"] = "llama3"
+    """The model family."""
+    flavor: Text = "debugmodel"
+    """llama3: debugmodel, 1B, 3B, 8B, 70B, 405B. llama2: debugmodel, 7B, 13B, 70B. The keys below override it."""
+    tokenizer_path: Text | None = None
+    """A SentencePiece or tiktoken .model file, a tokenizer.json, a folder with one, a hub name, or bytes (unset)."""
+    norm_type: Literal["rmsnorm", "fused_rmsnorm", "layernorm", "np_layernorm"] = "rmsnorm"
+    """Both RMS spellings use PyTorch's kernel. np_layernorm has no weight."""
+    document_masking: bool = False
+    """No attention across a document's end."""
+    dim: PositiveInt | None = None
+    """Width of the residual stream."""
+    n_layers: PositiveInt | None = None
+    """Number of blocks."""
+    n_heads: PositiveInt | None = None
+    """Query heads."""
+    n_kv_heads: PositiveInt | None = None
+    """Key and value heads. Where the flavor does not group them, they follow n_heads."""
+    head_dim: PositiveInt | None = None
+    """Width of a head. Unset: dim / n_heads."""
+    ffn_hidden_dim: PositiveInt | None = None
+    """Width of the feed-forward layer. Unset: the flavor's, or for debugmodel 8/3 of dim, rounded up to 256."""
+    vocab_size: PositiveInt | None = None
+    """Rows of the embedding. Unset: the published model's, else the tokenizer's."""
+    tie_embeddings: bool | None = None
+    """Use the embedding as the output head."""
+    rope_theta: PositiveFloat | None = None
+    """Base of the rotary frequencies."""
+    rope_scaling_factor: Annotated[float, Field(ge=1)] | None = None
+    """Llama 3.1's stretch of the slow rotary frequencies. 1 turns it off."""
+    norm_eps: PositiveFloat | None = None
+    """Added to the variance in every norm."""
+    eos_id: NonNegativeInt | None = None
+    """The token that ends a document. Unset: the tokenizer's."""
+
+
+class ParamGroup(Section):
+    pattern: Text
+    """A regular expression, searched in parameter names."""
+    lr: NonNegativeFloat | None = None
+    """Unset: optimizer.lr."""
+    weight_decay: NonNegativeFloat | None = None
+    """Unset: optimizer.weight_decay."""
+
+
+class OptimizerConfig(Section):
+    name: Text = "AdamW"
+    """AdamW, Adam, Muon, or package.module:factory."""
+    lr: NonNegativeFloat = 8e-4
+    """The peak learning rate."""
+    beta1: Beta = 0.9
+    """Decay of Adam's first moment."""
+    beta2: Beta = 0.95
+    """Decay of Adam's second moment."""
+    eps: PositiveFloat = 1e-8
+    """Added to Adam's denominator."""
+    weight_decay: NonNegativeFloat = 0.1
+    """Applied to every parameter, unless its group says otherwise."""
+    implementation: Literal["fused", "foreach", "for-loop"] = "fused"
+    """Which of PyTorch's Adam kernels runs."""
+    tensor_lr: bool = True
+    """Keep each group's rate in a tensor, so that a changing rate recompiles nothing."""
+    early_step_in_backward: bool = False
+    """Update each parameter as soon as its gradient is ready, and free that. No clipping or accumulation."""
+    base_batch_size: PositiveInt | None = None
+    """The global batch that the rates were tuned for. If set, they are scaled to the real one."""
+    lr_scaling: Literal["linear", "sqrt"] = "linear"
+    """Multiply the rates by global_batch_size / base_batch_size, or by its square root."""
+    kwargs: dict[str, Any] = {}
+    """Keyword arguments of a factory. For Muon: momentum, nesterov, ns_steps."""
+    param_groups: list[ParamGroup] = []
+    """Tables of pattern, lr and weight_decay. The first pattern that matches takes the parameter."""
+
+
+class ScheduleConfig(Section):
+    warmup_steps: NonNegativeInt = 200
+    """Steps over which the rate rises to its peak."""
+    warmup_start_factor: Fraction | None = None
+    """The first step's share of the peak rate; 0 is exactly 0. Unset: 1 / warmup_steps."""
+    decay_type: Literal["linear", "cosine", "sqrt"] = "linear"
+    """The shape of the decay."""
+    decay_ratio: Fraction | None = None
+    """The share of all steps that decays, at the end. Unset: all steps after the warm-up."""
+    min_lr_factor: Fraction = 0.0
+    """The share of the peak rate that the decay heads for."""
+    total_steps: PositiveInt | None = None
+    """The length of the schedule, which holds its last value after that. Unset: training.steps."""
+
+
+class Source(Section):
+    dataset: Text = "builtin"
+    """builtin (Python's own library and help topics), c4, c4_validation, or any hub name."""
+    dataset_path: Text | None = None
+    """A file, folder or glob of text or of .npy tokens. It wins over dataset."""
+    dataset_config: Text | None = None
+    """The config name of a hub data set."""
+    dataset_split: Text | None = None
+    """The split of a hub data set. Unset: train."""
+    text_column: Text = "text"
+    """The column of a table that holds the text."""
+
+
+class WeightedSource(Source):
+    weight: PositiveFloat = 1.0
+    """This source's share of the sequences, relative to the other weights."""
+
+
+class TrainingConfig(Source):
+    sources: list[WeightedSource] = []
+    """A mix: tables of the five keys above and weight."""
+    shuffle: bool = True
+    """Read the sequences in an order drawn from the seed, anew for each epoch."""
+    lanes: PositiveInt | None = None
+    """Independent readers of a hub stream; ranks own whole lanes. Unset: chosen from the global batch."""
+    skip_sequences: NonNegativeInt = 0
+    """Sequences to jump over, in all, as after a loss spike."""
+    seq_len: PositiveInt = 2048
+    """Tokens in a sequence."""
+    local_batch_size: PositiveInt = 8
+    """Sequences in one forward pass of one data-parallel rank."""
+    global_batch_size: PositiveInt | None = None
+    """Sequences in one step, reached by accumulation. Unset: local_batch_size times the data-parallel degree."""
+    steps: PositiveInt = 10000
+    """Optimizer steps in the run."""
+    max_norm: NonNegativeFloat = 1.0
+    """Clip the global gradient norm to this. 0 turns clipping off."""
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    """Decides the first weights and the data order, on every layout."""
+    mixed_precision_param: Literal["auto", "bfloat16", "float32"] = "auto"
+    """The dtype of compute; master weights are float32. auto: bfloat16 on a GPU that has it, else float32."""
+    mixed_precision_reduce: Literal["float32"] = "float32"
+    """The dtype in which gradients are summed over ranks and micro-batches."""
+    enable_cpu_offload: bool = False
+    """Keep weights, gradients and optimizer state in host memory, and update them there."""
+    gc_freq: PositiveInt = 50
+    """Collect Python's garbage only every this many steps, so that all ranks pause together."""
+
+
+class ParallelismConfig(Section):
+    data_parallel_shard_degree: Annotated[int, Field(ge=-1)] = -1
+    """Ranks that share one copy of the weights (FSDP). -1: all that the other degrees leave."""
+    data_parallel_replicate_degree: PositiveInt = 1
+    """Copies of the weights. With sharding too, this is HSDP."""
+    tensor_parallel_degree: PositiveInt = 1
+    """Ranks that split each matrix product, the sequence between them, and the loss."""
+    pipeline_parallel_degree: PositiveInt = 1
+    """Ranks that split the layers."""
+    pipeline_parallel_schedule: Text = "1F1B"
+    """The order of a pipeline's micro-batches."""
+    context_parallel_degree: PositiveInt = 1
+    """Ranks that split the sequence in attention."""
+    fsdp_reshard_after_forward: Literal["default", "always", "never"] = "default"
+    """Free gathered weights after the forward pass. default: all but those that backward needs first."""
+    enable_async_tensor_parallel: bool = False
+    """Overlap tensor-parallel communication with matrix products."""
+
+
+class CompileConfig(Section):
+    enable: bool = False
+    """Use torch.compile."""
+    components: list[Literal["model", "loss", "optimizer"]] = ["model", "loss", "optimizer"]
+    """What to compile: each block, the output head with the loss, and the update."""
+    backend: Text = "inductor"
+    """The torch.compile back end."""
+
+
+class RecomputeConfig(Section):
+    mode: Literal["none", "selective", "full"] = "selective"
+    """Which activations are recomputed in the backward pass instead of kept."""
+    selective_ac_option: Literal["op"] | Annotated[str, Field(pattern=r"^[1-9][0-9]*$")] | PositiveInt = "2"
+    """op keeps attention and the narrow matrix products of every block. N recomputes every Nth block whole."""
+
+
+class CheckpointConfig(Section):
+    enable: bool = False
+    """Save checkpoints, and resume from the newest sound one."""
+    folder: Text = "checkpoint"
+    """Where they go, under job.dump_folder."""
+    interval: PositiveInt = 500
+    """Save every this many steps, and after the last."""
+    keep_latest_k: NonNegativeInt = 10
+    """Keep this many of the newest. 0 keeps all."""
+    keep_every: PositiveInt | None = None
+    """Also keep every checkpoint whose step is a multiple of this."""
+    async_mode: Literal["disabled", "async", "async_with_pinned_mem"] = "disabled"
+    """Write in the background, from a copy in host memory."""
+    initial_load_path: Text | None = None
+    """Start from these weights. The run's own checkpoint wins over it."""
+    load_step: Annotated[int, Field(ge=-1)] = -1
+    """Go back to this step. -1: the newest."""
+    exclude_from_loading: list[Literal["dataloader", "optimizer", "lr_scheduler"]] = []
+    """What to start afresh on a resume. dataloader allows a changed corpus, mix or seq_len."""
+
+
+class ValidationConfig(Section):
+    enable: bool = False
+    """Measure the loss on held-out data."""
+    dataset: Text = "c4_validation"
+    """As training.dataset."""
+    dataset_path: Text | None = None
+    """As training.dataset_path."""
+    dataset_config: Text | None = None
+    """As training.dataset_config."""
+    dataset_split: Text | None = None
+    """As training.dataset_split."""
+    text_column: Text | None = None
+    """Unset: training.text_column."""
+    freq: PositiveInt = 10
+    """Validate after the update of every this many steps."""
+    steps: Annotated[int, Field(ge=-1)] = -1
+    """Global batches to read. -1: all of the data."""
+
+
+class MetricsConfig(Section):
+    log_freq: PositiveInt = 10
+    """Log step 1, every this many steps, and the last."""
+    enable_tensorboard: bool = False
+    """Write TensorBoard events."""
+    save_tb_folder: Text = "tb"
+    """Where they go, under job.dump_folder."""
+    enable_wandb: bool = False
+    """Log to Weights & Biases."""
+    peak_tflops: PositiveFloat | None = None
+    """One device's peak, for MFU. Unset: the dense bfloat16 peak of a known GPU, else no MFU."""
+
+
+class ProfilingConfig(Section):
+    enable_profiling: bool = False
+    """Write a profiler trace for each rank."""
+    save_traces_folder: Text = "profile_traces"
+    """Where traces go, under job.dump_folder."""
+    profile_freq: PositiveInt = 10
+    """Write a trace or memory snapshot every this many steps."""
+    profiler_warmup: NonNegativeInt = 3
+    """Steps that the profiler runs before it records."""
+    profiler_active: PositiveInt = 1
+    """Steps in a trace."""
+    enable_memory_snapshot: bool = False
+    """Write snapshots of the CUDA allocator, also when memory runs out."""
+    save_memory_snapshot_folder: Text = "memory_snapshot"
+    """Where snapshots go, under job.dump_folder."""
+
+
+class CommConfig(Section):
+    init_timeout_seconds: PositiveInt = 300
+    """How long a rank waits for the others, up to the end of the first step."""
+    train_timeout_seconds: PositiveInt = 100
+    """How long a rank waits for the others after that."""
+    trace_buf_size: NonNegativeInt = 20000
+    """Collectives that NCCL's flight recorder keeps, to be written on a timeout. 0 turns it off."""
+    save_traces_folder: Text = "comm_traces"
+    """Where those records go, under job.dump_folder."""
+    save_traces_file_prefix: Text = "rank_"
+    """The start of their file names."""
+
+
+class DebugConfig(Section):
+    deterministic: bool = False
+    """Use deterministic kernels only, so that a GPU repeats a run bit for bit."""
+
+
+class Float8Config(Section):
+    enable_fsdp_float8_all_gather: bool = False
+    """Gather weights in float8."""
+    precompute_float8_dynamic_scale_for_fsdp: bool = False
+    """Compute all weights' scales in one collective."""
+    recipe_name: Text | None = None
+    """The scaling recipe."""
+    filter_fqns: list[str] = []
+    """Layers to leave out."""
+    emulate: bool = False
+    """Emulate float8 on a device without it."""
+
+
+class QuantizeLinearConfig(Section):
+    float8: Float8Config = Float8Config()
+
+
+class QuantizeConfig(Section):
+    linear: QuantizeLinearConfig = QuantizeLinearConfig()
+
+
+class Config(Section):
+    job: JobConfig = JobConfig()
+    model: ModelConfig = ModelConfig()
+    optimizer: OptimizerConfig = OptimizerConfig()
+    lr_scheduler: ScheduleConfig = ScheduleConfig()
+    training: TrainingConfig = TrainingConfig()
+    parallelism: ParallelismConfig = ParallelismConfig()
+    compile: CompileConfig = CompileConfig()
+    activation_checkpoint: RecomputeConfig = RecomputeConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    validation: ValidationConfig = ValidationConfig()
+    metrics: MetricsConfig = MetricsConfig()
+    profiling: ProfilingConfig = ProfilingConfig()
+    comm: CommConfig = CommConfig()
+    debug: DebugConfig = DebugConfig()
+    quantize: QuantizeConfig = QuantizeConfig()
