@@ -1,0 +1,229 @@
+"""Text is tokenized once, into one .npy file for each text file, that is never stale and never partial.
+
+A token file is written under another name and renamed when whole. Its record, a JSON file, holds a key made of
+everything that decides the tokens, and says how far the work has come, so that a stopped job goes on from there.
+"""
+
+import hashlib
+import json
+import os
+import sys
+import time
+import uuid
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing, suppress
+from dataclasses import asdict, dataclass
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+
+from torchtitan_mini.data.documents import Document, builtin_documents, read_documents
+from torchtitan_mini.data.files import format_of
+from torchtitan_mini.data.packing import Piece, pack, split_document, token_dtype
+from torchtitan_mini.data.prefetch import Prefetcher
+from torchtitan_mini.data.tokenizers import Tokenizer, usable_cores
+from torchtitan_mini.errors import UserError
+
+FORMAT = 1  # Raise it whenever the same file and tokenizer come to give other tokens, or other pieces.
+STATE_FOLDER = ".tokenize"
+HEADER_BYTES = 128  # numpy pads the header of a flat array to this, whatever its length.
+BATCH_CHARS_A_CORE = 1 << 19
+CHARS_A_PIECE_COSTS = 32  # So that a batch of very short rows is no larger in memory than others.
+SAVE_EVERY_SECONDS = 10.0
+CLOCK_TICK_SECONDS = 2.0  # The coarsest file times in use.
+
+
+def cache_folder() -> Path:
+    root = os.environ.get("TORCHTITAN_MINI_CACHE") or os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    return Path(root).expanduser() / "torchtitan_mini" / "tokens" / f"v{FORMAT}"
+
+
+def digest_of(*values: object) -> str:
+    return hashlib.sha256(json.dumps(values).encode()).hexdigest()
+
+
+def write_json(path: Path, value: object) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    temporary = path.with_name(f".{uuid.uuid4().hex}")
+    temporary.write_text(json.dumps(value))
+    temporary.replace(path)
+
+
+class TextFile:
+    def __init__(self, path: Path, column: str) -> None:
+        self.path, self.column, self.size = path, column, path.stat().st_size
+        self.bytes_read = 0
+
+    def digest(self) -> str:
+        """Of the content. It is looked up while the file's status, which any write changes, stays the same."""
+        status = self.path.stat()
+        stamp = (str(self.path.resolve()), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+        note = cache_folder() / "seen" / digest_of(*stamp)
+        try:
+            content = json.loads(note.read_text())
+        except (OSError, ValueError):
+            # A second write within the tick of the first leaves the status as it is.
+            is_settled = time.time() - status.st_ctime > CLOCK_TICK_SECONDS
+            with self.path.open("rb") as file:
+                content = hashlib.file_digest(file, "sha256").hexdigest()
+            if is_settled:
+                with suppress(OSError):  # A full cache may be read-only.
+                    write_json(note, content)
+        return digest_of(content, format_of(self.path), self.column)
+
+    def documents(self) -> Iterator[Document]:
+        def noting_position(texts: Iterator) -> Iterator:
+            for text in texts:
+                self.bytes_read = self.size if raw.closed else raw.tell()
+                yield text if isinstance(text, str) else noting_position(text)
+
+        with self.path.open("rb") as raw:
+            yield from noting_position(read_documents(self.path, raw, self.column))
+
+
+class BuiltinText:
+    path = "builtin"
+    bytes_read = 0
+
+    def __init__(self) -> None:
+        self._texts = builtin_documents()
+        self.size = sum(map(len, self._texts))
+
+    def digest(self) -> str:
+        return hashlib.sha256("\0".join(self._texts).encode()).hexdigest()
+
+    def documents(self) -> Iterator[Document]:
+        for text in self._texts:
+            self.bytes_read += len(text)
+            yield text
+
+
+@dataclass
+class Record:
+    key: str
+    pieces: int = 0
+    tokens: int = 0
+    largest_id: int = 0
+    documents: int = 0
+    empty_rows: int = 0
+    sha256: str | None = None  # Of the token file, once it is whole.
+
+
+class TokenizedText:
+    """One text and the token file that it becomes: `path`, or else a file in the cache."""
+
+    def __init__(self, text: TextFile | BuiltinText, tokenizer: Tokenizer, path: Path | None = None) -> None:
+        self.text, self._tokenizer = text, tokenizer
+        self._key = self._current_key()
+        self.path = path or cache_folder() / self._key[:2] / f"{self._key}.npy"
+        self._state = self.path.parent / STATE_FOLDER / self.path.name
+        self.record = self._read_record()
+
+    def _current_key(self) -> str:
+        return digest_of(FORMAT, self.text.digest(), self._tokenizer.fingerprint)
+
+    def _read_record(self) -> Record:
+        with suppress(FileNotFoundError, NotADirectoryError, ValueError, TypeError):
+            record = Record(**json.loads(self._state.with_suffix(".json").read_text()))
+            if record.key == self._key:
+                size = (self.path if record.sha256 else self._state.with_suffix(".partial")).stat().st_size
+                if size == self._bytes(record) or (size > self._bytes(record) and not record.sha256):
+                    return record
+        return Record(self._key)
+
+    def _bytes(self, record: Record) -> int:
+        return HEADER_BYTES + record.tokens * token_dtype(self._tokenizer).itemsize
+
+    def complete(self, wait: bool, on_progress: Callable[[], object]) -> None:
+        """Does what is left, unless another process is at it and `wait` is false."""
+        import filelock
+
+        self._state.parent.mkdir(parents=True, exist_ok=True)
+        with suppress(filelock.Timeout), filelock.FileLock(self._state.with_suffix(".lock"), -1 if wait else 0):
+            self.record = self._read_record()
+            if not self.record.sha256:
+                self.path.unlink(missing_ok=True)
+                self._write(on_progress)
+
+    def _write(self, on_progress: Callable[[], object]) -> None:
+        record, partial = self.record, self._state.with_suffix(".partial")
+        write_json(self._state.with_suffix(".json"), asdict(record))  # Disowns what an earlier text left here.
+        partial.touch()
+        saved_at = time.monotonic()
+        with partial.open("r+b") as file, closing(Prefetcher(self._batches(record.pieces), depth=1)) as batches:
+            file.seek(self._bytes(record))
+            for batch in batches:
+                tokens = pack(batch, self._tokenizer)
+                file.write(tokens.data)
+                record.pieces += len(batch)
+                record.tokens += len(tokens)
+                record.largest_id = max(record.largest_id, int(tokens.max(initial=0)))
+                on_progress()
+                if time.monotonic() - saved_at >= SAVE_EVERY_SECONDS:
+                    file.flush()
+                    os.fsync(file.fileno())
+                    self._save_record()
+                    saved_at = time.monotonic()
+            file.truncate()
+            file.seek(0)
+            header = {"descr": token_dtype(self._tokenizer).str, "fortran_order": False, "shape": (record.tokens,)}
+            np.lib.format.write_array_header_1_0(file, header)
+            file.seek(0)
+            os.fsync(file.fileno())
+            record.sha256 = hashlib.file_digest(file, "sha256").hexdigest()
+        self._save_record()
+        partial.replace(self.path)
+
+    def _save_record(self) -> None:
+        if self._current_key() != self._key:
+            raise UserError(f"{self.text.path} changed while it was being tokenized. Start again once it is final")
+        write_json(self._state.with_suffix(".json"), asdict(self.record))
+
+    def _batches(self, done: int) -> Generator[list[Piece], None, None]:
+        batch: list[Piece] = []
+        chars, limit = 0, BATCH_CHARS_A_CORE * usable_cores()
+        for piece in islice(self._pieces(), done, None):
+            batch.append(piece)
+            chars += len(piece.text) + CHARS_A_PIECE_COSTS
+            if chars >= limit:
+                yield batch
+                batch, chars = [], 0
+        yield batch
+
+    def _pieces(self) -> Iterator[Piece]:
+        self.record.documents = self.record.empty_rows = 0  # Counted anew: a resume reads from the start.
+        for document in self.text.documents():
+            if document:
+                self.record.documents += 1
+                yield from split_document(document, self._tokenizer)
+            else:
+                self.record.empty_rows += 1
+
+
+def tokenize_missing(jobs: list[TokenizedText]) -> None:
+    """Processes that call this at once share the files between them."""
+    missing = [job for job in jobs if not job.record.sha256]
+    if not missing:
+        return
+    from tqdm import tqdm
+
+    total, finished = sum(job.text.size for job in missing), 0
+    pause = 0.2 if sys.stderr.isatty() else 30  # A log file keeps every redraw.
+    with tqdm(desc="tokenizing", total=total, unit="B", unit_scale=True, mininterval=pause, maxinterval=pause) as bar:
+
+        def show() -> None:
+            bar.update(finished + job.text.bytes_read - bar.n)
+
+        for wait in (False, True):
+            for job in [job for job in missing if not job.record.sha256]:
+                try:
+                    job.complete(wait, show)
+                except OSError as error:
+                    raise UserError(
+                        f"cannot write the tokens of {job.text.path} to {job.path.parent}: {error.strerror or error}. "
+                        f"TORCHTITAN_MINI_CACHE moves the token cache"
+                    ) from error
+                if job.record.sha256:
+                    finished += job.text.size
+                    bar.update(max(0, finished - bar.n))

@@ -1,0 +1,52 @@
+"""Held-out sequences, each once and in file order. Sequence i goes to data-parallel rank i % degree."""
+
+from collections.abc import Iterator
+from itertools import islice
+
+import numpy as np
+
+from torchtitan_mini.config.schema import Source
+from torchtitan_mini.data.corpus import Corpus
+from torchtitan_mini.data.lanes import sequences_in_order
+from torchtitan_mini.data.sources import is_stream
+from torchtitan_mini.data.stream import Stream
+from torchtitan_mini.data.tokenizers import Tokenizer
+
+
+class ValidationData:
+    def __init__(
+        self,
+        source: Source,
+        tokenizer: Tokenizer | None,
+        *,
+        vocab_size: int,
+        seq_len: int,
+        max_sequences: int | None,
+        dp_rank: int = 0,
+        dp_degree: int = 1,
+    ) -> None:
+        kind = Stream if is_stream(source) else Corpus
+        self._source: Stream | Corpus = kind(source, "validation", tokenizer, vocab_size, seq_len)
+        self._own = slice(dp_rank, max_sequences, dp_degree)
+        self._kept: list[np.ndarray] | None = None
+        if isinstance(self._source, Stream):
+            self._source.check_start()
+
+    def batches(self, rows: int) -> Iterator[np.ndarray]:
+        """int64 arrays of 1 to `rows` sequences. Ranks may get different numbers of them, or none."""
+        sequences = self._sequences()
+        while batch := list(islice(sequences, rows)):
+            yield np.stack(batch)
+
+    def _sequences(self) -> Iterator[np.ndarray]:
+        if isinstance(self._source, Corpus):
+            return map(self._source.sequence, range(self._source.sequences)[self._own])
+        own = islice(sequences_in_order(self._source), self._own.start, self._own.stop, self._own.step)
+        if self._own.stop is None:
+            return own
+        if self._kept is None:  # A bounded set is fetched only once.
+            self._kept = list(own)
+        return iter(self._kept)
+
+    def describe(self) -> list[str]:
+        return [self._source.describe()]
