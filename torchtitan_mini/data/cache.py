@@ -8,28 +8,27 @@ import hashlib
 import json
 import os
 import sys
+import threading
 import time
 import uuid
-from collections.abc import Callable, Generator, Iterator
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from torchtitan_mini.data.documents import Document, builtin_documents, read_documents
 from torchtitan_mini.data.files import format_of
-from torchtitan_mini.data.packing import Piece, pack, split_document, token_dtype
-from torchtitan_mini.data.prefetch import Prefetcher
-from torchtitan_mini.data.tokenizers import Tokenizer, usable_cores
+from torchtitan_mini.data.packing import Piece, pack_in_batches, split_document, token_dtype
+from torchtitan_mini.data.tokenizers import Tokenizer
 from torchtitan_mini.errors import UserError
 
 FORMAT = 1  # Raise it whenever the same file and tokenizer come to give other tokens, or other pieces.
 STATE_FOLDER = ".tokenize"
 HEADER_BYTES = 128  # numpy pads the header of a flat array to this, whatever its length.
-BATCH_CHARS_A_CORE = 1 << 19
-CHARS_A_PIECE_COSTS = 32  # So that a batch of very short rows is no larger in memory than others.
 SAVE_EVERY_SECONDS = 10.0
 CLOCK_TICK_SECONDS = 2.0  # The coarsest file times in use.
 
@@ -54,21 +53,25 @@ class TextFile:
     def __init__(self, path: Path, column: str) -> None:
         self.path, self.column, self.size = path, column, path.stat().st_size
         self.bytes_read = 0
+        self._hashes: dict[str, str] = {}
 
     def digest(self) -> str:
-        """Of the content. It is looked up while the file's status, which any write changes, stays the same."""
+        """Of the content, which is hashed again only when the file's status has changed, as any write makes it."""
         status = self.path.stat()
-        stamp = (str(self.path.resolve()), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-        note = cache_folder() / "seen" / digest_of(*stamp)
+        stamp = digest_of(
+            str(self.path.resolve()), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+        )
+        note = cache_folder() / "seen" / stamp
         try:
-            content = json.loads(note.read_text())
+            content = self._hashes.get(stamp) or json.loads(note.read_text())
         except (OSError, ValueError):
-            # A second write within the tick of the first leaves the status as it is.
-            is_settled = time.time() - status.st_ctime > CLOCK_TICK_SECONDS
+            # A second write within the clock tick of the first leaves the status as it is.
+            is_settled = abs(time.time() - status.st_ctime) > CLOCK_TICK_SECONDS
             with self.path.open("rb") as file:
                 content = hashlib.file_digest(file, "sha256").hexdigest()
             if is_settled:
-                with suppress(OSError):  # A full cache may be read-only.
+                self._hashes[stamp] = content
+                with suppress(OSError):  # A cache that has everything may be read-only.
                     write_json(note, content)
         return digest_of(content, format_of(self.path), self.column)
 
@@ -151,12 +154,11 @@ class TokenizedText:
         write_json(self._state.with_suffix(".json"), asdict(record))  # Disowns what an earlier text left here.
         partial.touch()
         saved_at = time.monotonic()
-        with partial.open("r+b") as file, closing(Prefetcher(self._batches(record.pieces), depth=1)) as batches:
+        with partial.open("r+b") as file:
             file.seek(self._bytes(record))
-            for batch in batches:
-                tokens = pack(batch, self._tokenizer)
+            for pieces, tokens in pack_in_batches(islice(self._pieces(), record.pieces, None), self._tokenizer):
                 file.write(tokens.data)
-                record.pieces += len(batch)
+                record.pieces += pieces
                 record.tokens += len(tokens)
                 record.largest_id = max(record.largest_id, int(tokens.max(initial=0)))
                 on_progress()
@@ -180,17 +182,6 @@ class TokenizedText:
             raise UserError(f"{self.text.path} changed while it was being tokenized. Start again once it is final")
         write_json(self._state.with_suffix(".json"), asdict(self.record))
 
-    def _batches(self, done: int) -> Generator[list[Piece], None, None]:
-        batch: list[Piece] = []
-        chars, limit = 0, BATCH_CHARS_A_CORE * usable_cores()
-        for piece in islice(self._pieces(), done, None):
-            batch.append(piece)
-            chars += len(piece.text) + CHARS_A_PIECE_COSTS
-            if chars >= limit:
-                yield batch
-                batch, chars = [], 0
-        yield batch
-
     def _pieces(self) -> Iterator[Piece]:
         self.record.documents = self.record.empty_rows = 0  # Counted anew: a resume reads from the start.
         for document in self.text.documents():
@@ -201,29 +192,38 @@ class TokenizedText:
                 self.record.empty_rows += 1
 
 
-def tokenize_missing(jobs: list[TokenizedText]) -> None:
-    """Processes that call this at once share the files between them."""
-    missing = [job for job in jobs if not job.record.sha256]
-    if not missing:
-        return
+def tokenize_texts(
+    texts: Sequence[TextFile | BuiltinText], tokenizer: Tokenizer, paths: Sequence[Path] | None = None
+) -> list[TokenizedText]:
+    """Into `paths`, or else into the cache. Processes that call this at once share the files between them."""
+    jobs = []
+    with _progress_bar("checking", texts, delay=2) as bar:
+        for index, text in enumerate(texts):
+            jobs.append(TokenizedText(text, tokenizer, paths[index] if paths else None))
+            bar.update(text.size)
+    if missing := [job for job in jobs if not job.record.sha256]:
+        with _progress_bar("tokenizing", [job.text for job in missing]) as bar:
+            for wait in (False, True):
+                for job in [job for job in missing if not job.record.sha256]:
+                    _complete(job, wait, bar, advice="" if paths else ". TORCHTITAN_MINI_CACHE moves the token cache")
+    return jobs
+
+
+def _complete(job: TokenizedText, wait: bool, bar: Any, advice: str) -> None:
+    before = bar.n
+    try:
+        job.complete(wait, lambda: bar.update(before + job.text.bytes_read - bar.n))
+    except OSError as error:
+        reason = error.strerror or error
+        raise UserError(f"cannot write the tokens of {job.text.path} to {job.path.parent}: {reason}{advice}") from error
+    if job.record.sha256:
+        bar.update(before + job.text.size - bar.n)
+
+
+def _progress_bar(title: str, texts: Sequence[TextFile | BuiltinText], delay: float = 0) -> Any:
     from tqdm import tqdm
 
-    total, finished = sum(job.text.size for job in missing), 0
+    tqdm.set_lock(threading.RLock())  # Its default is a semaphore, which Python warns of when a rank is killed.
     pause = 0.2 if sys.stderr.isatty() else 30  # A log file keeps every redraw.
-    with tqdm(desc="tokenizing", total=total, unit="B", unit_scale=True, mininterval=pause, maxinterval=pause) as bar:
-
-        def show() -> None:
-            bar.update(finished + job.text.bytes_read - bar.n)
-
-        for wait in (False, True):
-            for job in [job for job in missing if not job.record.sha256]:
-                try:
-                    job.complete(wait, show)
-                except OSError as error:
-                    raise UserError(
-                        f"cannot write the tokens of {job.text.path} to {job.path.parent}: {error.strerror or error}. "
-                        f"TORCHTITAN_MINI_CACHE moves the token cache"
-                    ) from error
-                if job.record.sha256:
-                    finished += job.text.size
-                    bar.update(max(0, finished - bar.n))
+    total = sum(text.size for text in texts)
+    return tqdm(desc=title, total=total, unit="B", unit_scale=True, delay=delay, mininterval=pause, maxinterval=pause)

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from torchtitan_mini.config.schema import Source
-from torchtitan_mini.data.cache import BuiltinText, TextFile, TokenizedText, digest_of, tokenize_missing
+from torchtitan_mini.data.cache import BuiltinText, TextFile, TokenizedText, digest_of, tokenize_texts
 from torchtitan_mini.data.files import TOKEN_FORMAT, find_data_files, format_of
 from torchtitan_mini.data.sources import source_key
 from torchtitan_mini.data.tokenizers import Tokenizer
@@ -79,9 +79,7 @@ class Corpus:
     def _tokenize(self, paths: list[Path], column: str, tokenizer: Tokenizer | None) -> list[TokenizedText]:
         if tokenizer is None:
             raise UserError(f"{self.name} is text, and needs model.tokenizer_path")
-        texts = [TokenizedText(TextFile(path, column), tokenizer) for path in paths]
-        texts = texts or [TokenizedText(BuiltinText(), tokenizer)]
-        tokenize_missing(texts)
+        texts = tokenize_texts([TextFile(path, column) for path in paths] if paths else [BuiltinText()], tokenizer)
         for text in texts:
             check_ids(0, text.record.largest_id, self._vocab_size, f"{text.text.path}, tokenized,")
         return texts

@@ -27,7 +27,7 @@ from torchtitan_mini.errors import UserError
 # A row's text, or the blocks of a .txt file, which may be larger than memory. An empty row is "".
 Document = str | Iterator[str]
 
-BLOCK_CHARS = 1 << 20
+BLOCK_CHARS = 1 << 15
 MAX_ROW_CHARS = 1 << 28
 ROWS_TO_FIND_COLUMN = 1000
 # Tables of characters, tests, and the parts that distributions package apart.
@@ -187,7 +187,7 @@ def _parquet_rows(path: Path, raw: IO[bytes], column: str) -> Iterator[str]:
             unpacked = stack.enter_context(tempfile.TemporaryFile())
             shutil.copyfileobj(_unpacked(path, raw), unpacked)
             raw = unpacked
-        table = pyarrow.parquet.ParquetFile(raw, buffer_size=BLOCK_CHARS, pre_buffer=False)
+        table = pyarrow.parquet.ParquetFile(raw, buffer_size=1 << 20, pre_buffer=False)
         if column not in table.schema_arrow.names:
             raise missing_column(path, column, table.schema_arrow.names)
         for batch in table.iter_batches(batch_size=256, columns=[column], use_threads=False):

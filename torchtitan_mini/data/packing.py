@@ -6,19 +6,24 @@ tokens. So no space is added, and no token split, that encoding the whole would 
 """
 
 import re
+from collections import deque
 from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import chain, islice
 from typing import NamedTuple
 
 import numpy as np
 
 from torchtitan_mini.data.documents import Document
-from torchtitan_mini.data.tokenizers import Tokenizer
+from torchtitan_mini.data.tokenizers import Tokenizer, usable_cores
 
 PIECE_CHARS = 1 << 15
 CONTEXT_CHARS = 128
 CUT_SEARCH_CHARS = 1 << 11
 CUTS_TO_TRY = 16
+BATCH_CHARS_A_CORE = 1 << 17
+CHARS_A_PIECE_COSTS = 32  # So that a batch of very short rows takes no more memory than others.
+BATCHES_AT_ONCE = 2  # One keeps the cores busy while Python reads, joins or writes another.
 WORD_END = re.compile(r"(?<=\S)\s")
 
 
@@ -63,6 +68,30 @@ def pack(pieces: Iterable[Piece], tokenizer: Tokenizer) -> np.ndarray:
         if piece.is_last:
             parts.append(eos)
     return np.concatenate(parts, dtype=bos.dtype)
+
+
+def pack_in_batches(pieces: Iterable[Piece], tokenizer: Tokenizer) -> Iterator[tuple[int, np.ndarray]]:
+    """In order, the number of pieces in each batch and their tokens."""
+    with ThreadPoolExecutor(BATCHES_AT_ONCE) as pool:
+        running: deque[tuple[int, Future[np.ndarray]]] = deque()
+        for batch in _batches(pieces, BATCH_CHARS_A_CORE * usable_cores()):
+            running.append((len(batch), pool.submit(pack, batch, tokenizer)))
+            if len(running) > BATCHES_AT_ONCE:
+                count, tokens = running.popleft()
+                yield count, tokens.result()
+        yield from ((count, tokens.result()) for count, tokens in running)
+
+
+def _batches(pieces: Iterable[Piece], limit: int) -> Iterator[list[Piece]]:
+    batch: list[Piece] = []
+    chars = 0
+    for piece in pieces:
+        batch.append(piece)
+        chars += len(piece.text) + CHARS_A_PIECE_COSTS
+        if chars >= limit:
+            yield batch
+            batch, chars = [], 0
+    yield batch
 
 
 def token_dtype(tokenizer: Tokenizer) -> np.dtype:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from torchtitan_mini.config.schema import Source, TrainingConfig, WeightedSource
 from torchtitan_mini.data.files import TOKEN_FORMAT, find_data_files, format_of
-from torchtitan_mini.data.tokenizer_files import is_hub_name
+from torchtitan_mini.data.hub import is_hub_name
 from torchtitan_mini.errors import UserError
 
 # Name: repository, config and split.

@@ -17,9 +17,9 @@ from torchtitan_mini.config.schema import Source
 from torchtitan_mini.data.cache import digest_of
 from torchtitan_mini.data.corpus import check_ids, check_length
 from torchtitan_mini.data.documents import checked_text, missing_column
+from torchtitan_mini.data.hub import HOW_TO_LOG_IN, first_line, http_status
 from torchtitan_mini.data.packing import pack, split_document
 from torchtitan_mini.data.sources import NAMED_STREAMS
-from torchtitan_mini.data.tokenizer_files import first_line
 from torchtitan_mini.data.tokenizers import Tokenizer
 from torchtitan_mini.errors import UserError
 
@@ -40,24 +40,41 @@ class Stream:
         self.closed = threading.Event()
         self._column, self._tokenizer, self._vocab_size = source.text_column, tokenizer, vocab_size
         repository, config, split = NAMED_STREAMS.get(source.dataset, (source.dataset, None, "train"))
-        self._load(repository, source.dataset_config or config, source.dataset_split or split)
+        self._is_local = os.path.isdir(repository)
+        config, split = source.dataset_config or config, source.dataset_split or split
+        self._dataset, files = self._open(repository, config, split)
+        self.shards: int = self._dataset.num_shards
+        # Not the addresses: they name a revision, which an edit of the data set's README would change.
+        names = [(os.path.basename(file), os.path.isfile(file) and os.path.getsize(file)) for file in files]
+        self._digest = digest_of(self._is_local or repository, config, split, names, self._column)
 
-    def _load(self, repository: str, config: str | None, split: str) -> None:
+    def _open(self, repository: str, config: str | None, split: str) -> tuple[Any, list[str]]:
         import datasets
 
         datasets.disable_progress_bars()
-        try:
-            builder = datasets.load_dataset_builder(repository, config)
-            self._dataset = builder.as_streaming_dataset(split)
-        except Exception as error:
-            raise UserError(
-                f"{self.where} cannot be opened ({' '.join(str(error).split())}). If it is gated, accept its terms on "
-                f"its hub page, then log in with `hf auth login` or set HF_TOKEN. Local files go in dataset_path."
-            ) from error
-        self.shards: int = self._dataset.num_shards
-        # The addresses name a revision, which an edit of the data set's README would change.
-        files = [os.path.basename(file) for file in builder.config.data_files[split]]
-        self._digest = digest_of(None if os.path.isdir(repository) else repository, config, split, files, self._column)
+        # Its own retry repeats a read on the half-read gzip stream, and so loses what that read had unpacked.
+        datasets.config.STREAMING_READ_MAX_RETRIES = 1
+        datasets.config.STREAMING_READ_RETRY_INTERVAL = 0
+        builder, pauses = None, iter(RETRY_PAUSES_SECONDS)
+        while True:
+            try:
+                builder = builder or datasets.load_dataset_builder(repository, config)
+                return builder.as_streaming_dataset(split), builder.config.data_files[split]
+            except Exception as error:
+                # A machine without a network should hear so now, and not after minutes.
+                hub_has_answered = builder is not None or http_status(error) is not None
+                if not (hub_has_answered and self._wait_to_retry(error, pauses)):
+                    advice = f" If it is gated, {HOW_TO_LOG_IN}. Local files go in dataset_path."
+                    reason = " ".join(str(error).split()) or repr(error)
+                    is_about_access = isinstance(error, OSError) and not self._is_local
+                    raise UserError(f"{self.where} cannot be opened ({reason}).{advice * is_about_access}") from error
+
+    def _wait_to_retry(self, error: Exception, pauses: Iterator[float]) -> bool:
+        pause = next(pauses, None)
+        if pause is None or self._is_local or not _may_pass(error):
+            return False
+        logger.warning("%s: %s. Trying again in %g s", self.name, first_line(error), pause)
+        return not self.closed.wait(pause)
 
     def check_start(self) -> None:
         """Reads one sequence, so that a wrong column or an empty split shows before any model is built."""
@@ -70,33 +87,28 @@ class Stream:
 
     def rows(self, shard: int, start: int = 0) -> Iterator[str]:
         """The text of each row from `start` on. After a network error the shard is read again up to that row."""
-        pauses = iter(RETRY_PAUSES_SECONDS)
+        pauses, empty_rows = iter(RETRY_PAUSES_SECONDS), 0
         while True:
             try:
                 for text in islice(self._read(shard), start, None):
                     yield checked_text(text, self._column, self.where)
-                    start, pauses = start + 1, iter(RETRY_PAUSES_SECONDS)
-                return
+                    start, pauses, empty_rows = start + 1, iter(RETRY_PAUSES_SECONDS), empty_rows + (not text)
+                break
             except UserError:
                 raise
             except Exception as error:
-                pause = next(pauses, None) if _may_pass(error) else None
-                if pause is None:
+                if not self._wait_to_retry(error, pauses):
                     raise UserError(f"{self.where}: shard {shard} cannot be read ({first_line(error)})") from error
-                logger.warning("%s: %s. Trying shard %d again in %g s", self.name, first_line(error), shard, pause)
-                self.closed.wait(pause)
+        if empty_rows:
+            logger.info("%s: %d empty rows skipped in shard %d", self.name, empty_rows, shard)
 
     def _read(self, shard: int) -> Iterator[Any]:
-        self._stop_if_closed()
         for table in self._dataset.shard(self.shards, shard).with_format("arrow").iter(ROWS_A_READ):
-            self._stop_if_closed()
+            if self.closed.is_set():
+                raise UserError(f"{self.where} is closed")
             if self._column not in table.column_names:
                 raise missing_column(self.where, self._column, table.column_names)
             yield from table[self._column].to_pylist()
-
-    def _stop_if_closed(self) -> None:
-        if self.closed.is_set():
-            raise UserError(f"{self.where} is closed")
 
     def tokenize(self, texts: list[str]) -> np.ndarray:
         pieces = (piece for text in texts if text for piece in split_document(text, self._tokenizer))
@@ -113,7 +125,6 @@ class Stream:
 
 def _may_pass(error: Exception) -> bool:
     """The HTTP libraries share no base class, so this names what a second try cannot cure."""
-    status = getattr(getattr(error, "response", None), "status_code", None)
-    if status is not None:
+    if (status := http_status(error)) is not None:
         return status >= 500 or status in (408, 429)
     return not isinstance(error, ValueError | TypeError | LookupError | FileNotFoundError | PermissionError)

@@ -1,10 +1,12 @@
 """From `model.tokenizer_path` to the bytes of the files that define a tokenizer."""
 
 import os
-import re
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
+from torchtitan_mini.data.hub import HOW_TO_LOG_IN, first_line, http_status, is_hub_name
 from torchtitan_mini.errors import UserError
 
 JSON_FILE = "tokenizer.json"
@@ -14,10 +16,6 @@ BYTES_FILE = "tokenizer.bytes"
 SEARCH_ORDER = (JSON_FILE, MODEL_FILE, "spiece.model", "original/tokenizer.model", BYTES_FILE)
 MAX_FILE_MIB = 256
 HUB_TIMEOUT_SECONDS = 10
-
-
-def is_hub_name(name: str) -> bool:
-    return bool(re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name)) and not name.lower().endswith((".model", ".json"))
 
 
 def tokenizer_problems(name: str) -> list[str]:
@@ -35,22 +33,23 @@ def read_tokenizer_files(name: str) -> dict[str, bytes]:
         raise UserError(problem)
     path = Path(os.path.expanduser(name))
     if not path.exists():
-        return _search(name, lambda file: _download(name, file))
-    if not path.is_dir():
-        return _read(path, _finder(path.parent))
-    models = list(path.glob("*.model"))
-    return _search(name, _finder(path), fallback=models[0] if len(models) == 1 else None)
-
-
-def _finder(folder: Path) -> Callable[[str], Path | None]:
-    return lambda file: folder / file if (folder / file).is_file() else None
-
-
-def _search(name: str, find: Callable[[str], Path | None], fallback: Path | None = None) -> dict[str, bytes]:
-    main = next(filter(None, map(find, SEARCH_ORDER)), fallback)
-    if main is None:
-        raise UserError(f"model.tokenizer_path: {name} holds no {JSON_FILE}, and no single .model file")
+        find = partial(_download, name)
+        main = next(filter(None, map(find, SEARCH_ORDER)), None)
+        if main is None:
+            raise _not_on_hub(name, f"found no {JSON_FILE} or {MODEL_FILE}")
+    elif path.is_dir():
+        find = partial(_find_in, path)
+        models = list(path.glob("*.model"))
+        main = next(filter(None, map(find, SEARCH_ORDER)), models[0] if len(models) == 1 else None)
+        if main is None:
+            raise UserError(f"model.tokenizer_path: {name} holds no {JSON_FILE}, and no single .model file")
+    else:
+        find, main = partial(_find_in, path.parent), path
     return _read(main, find)
+
+
+def _find_in(folder: Path, file: str) -> Path | None:
+    return folder / file if (folder / file).is_file() else None
 
 
 def _read(main: Path, find: Callable[[str], Path | None]) -> dict[str, bytes]:
@@ -68,28 +67,26 @@ def _read(main: Path, find: Callable[[str], Path | None]) -> dict[str, bytes]:
 
 def _download(repo: str, file: str) -> Path | None:
     import huggingface_hub as hub
-    from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+    from huggingface_hub.errors import EntryNotFoundError
 
     try:
         # What was fetched once is used from then on: a thousand ranks need not ask, and a resume sees no update.
         known = hub.try_to_load_from_cache(repo, file)
         if known is not None:
             return Path(known) if isinstance(known, str) else None
-        try:
-            # One attempt with a short limit, where the download would retry an absent network for long.
+        # One attempt with a short limit, where the download would retry an absent network for long.
+        # A missing file is left to the download, which notes its absence in the cache.
+        with suppress(EntryNotFoundError):
             hub.get_hf_file_metadata(hub.hf_hub_url(repo, file), timeout=HUB_TIMEOUT_SECONDS)
-        except EntryNotFoundError:
-            pass  # The download below fails alike, and notes the absence in the cache.
         return Path(hub.hf_hub_download(repo, file))
-    except Exception as error:
-        if isinstance(error, EntryNotFoundError) and not isinstance(error, LocalEntryNotFoundError):
+    except Exception as error:  # The HTTP library behind it differs between versions.
+        if http_status(error) == 404:
             return None
-        raise UserError(
-            f"model.tokenizer_path: {repo} is no local path, and the hub did not serve it ({first_line(error)}). "
-            f"If it is gated, accept its licence on its hub page, then log in with `hf auth login` or set HF_TOKEN. "
-            f"Without a network, give the path of a tokenizer file, or `bytes`."
-        ) from error
+        raise _not_on_hub(repo, first_line(error)) from error
 
 
-def first_line(error: BaseException) -> str:
-    return f"{type(error).__name__}: {error}".strip().splitlines()[0]
+def _not_on_hub(repo: str, reason: str) -> UserError:
+    return UserError(
+        f"model.tokenizer_path: {repo} is no local path, and the hub did not serve it ({reason}). "
+        f"If it is gated, {HOW_TO_LOG_IN}. Without a network, give the path of a tokenizer file, or `bytes`."
+    )

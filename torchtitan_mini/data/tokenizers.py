@@ -11,14 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from torchtitan_mini.data.tokenizer_files import (
-    BYTES_FILE,
-    CONFIG_FILES,
-    JSON_FILE,
-    MODEL_FILE,
-    first_line,
-    read_tokenizer_files,
-)
+from torchtitan_mini.data.hub import first_line
+from torchtitan_mini.data.tokenizer_files import BYTES_FILE, CONFIG_FILES, JSON_FILE, MODEL_FILE, read_tokenizer_files
 from torchtitan_mini.errors import UserError
 
 # A tiktoken file holds only the merges. How text is split before merging, and the special ids, are Llama 3's.
@@ -43,7 +37,7 @@ class Tokenizer(ABC):
     def __init__(self, files: dict[str, bytes], vocab_size: int, bos_id: int | None, eos_id: int | None) -> None:
         if eos_id is None:
             raise UserError("model.eos_id: the tokenizer names no token that ends a document, so set this key")
-        if eos_id >= vocab_size:
+        if not 0 <= eos_id < vocab_size:
             raise UserError(f"model.eos_id: {eos_id} is not among the tokenizer's {vocab_size:,} ids")
         self.files = files
         self.vocab_size = vocab_size

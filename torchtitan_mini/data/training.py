@@ -82,7 +82,7 @@ class TrainingData:
                 training.skip_sequences,
                 state["skipped"],
             )
-        self._state = state | {"lanes": self._lanes, "cursors": cursors}
+        self._state: State = state | {"lanes": self._lanes, "cursors": cursors}
         self._batches = Prefetcher(self._read_batches(self.state()), BATCHES_AHEAD)
 
     def _choose_lanes(self, saved: int | None) -> int:

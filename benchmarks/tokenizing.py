@@ -1,0 +1,132 @@
+"""Speed and memory of tokenizing into the cache.
+
+    python benchmarks/tokenizing.py speed --tokenizer T [--mb 20]     against the bare library's batch call
+    python benchmarks/tokenizing.py memory [--tokenizer bytes]        100 MB against 1 GB, as .jsonl and as .txt
+
+The corpus is the built-in one, cut into rows of 2,000 characters and repeated.
+"""
+
+import argparse
+import itertools
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from torchtitan_mini.config.schema import TrainingConfig
+from torchtitan_mini.data import Tokenizer, TrainingData, load_tokenizer
+from torchtitan_mini.data.documents import builtin_documents
+from torchtitan_mini.data.tokenizers import TiktokenTokenizer, usable_cores
+
+ROW_CHARS = 2000
+BARE_BATCH_ROWS = 1000
+
+
+def rows(megabytes: float) -> Iterator[str]:
+    text = "".join(builtin_documents())
+    starts = itertools.cycle(range(0, len(text) - ROW_CHARS, ROW_CHARS))
+    return (text[start : start + ROW_CHARS] for start in itertools.islice(starts, int(megabytes * 1e6 / ROW_CHARS)))
+
+
+def write_corpus(path: Path, megabytes: float) -> None:
+    with path.open("w", encoding="utf-8") as file:
+        file.writelines(row if path.suffix == ".txt" else json.dumps({"text": row}) + "\n" for row in rows(megabytes))
+
+
+def open_with_cold_cache(path: Path, tokenizer: Tokenizer, steps: int = 0) -> None:
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["TORCHTITAN_MINI_CACHE"] = cache
+        training = TrainingConfig(dataset_path=str(path))
+        data = TrainingData(training, tokenizer, vocab_size=tokenizer.vocab_size, global_batch_size=8)
+        for _ in range(steps):
+            data.next_batch()
+        data.close()
+
+
+def bare_batch_call(tokenizer: Tokenizer) -> Callable[[list[str]], object]:
+    """The library's fastest batch call on all cores, with no reading, converting or writing around it."""
+    if isinstance(tokenizer, TiktokenTokenizer):
+        return lambda texts: tokenizer._encoding.encode_ordinary_batch(texts, num_threads=usable_cores())
+    if tokenizer.kind == "sentencepiece":
+        import sentencepiece
+
+        pieces = sentencepiece.SentencePieceProcessor(model_proto=tokenizer.files["tokenizer.model"])
+        return lambda texts: pieces.encode(texts, num_threads=usable_cores())
+    if tokenizer.kind == "huggingface":
+        import tokenizers
+
+        model = tokenizers.Tokenizer.from_buffer(tokenizer.files["tokenizer.json"])
+        return lambda texts: model.encode_batch_fast(texts, add_special_tokens=False)
+    raise SystemExit("bytes has no library to compare with: give --tokenizer")
+
+
+def speed(folder: Path, tokenizer: Tokenizer, megabytes: float, repeats: int) -> None:
+    texts, encode = list(rows(megabytes)), bare_batch_call(tokenizer)
+
+    def bare() -> None:
+        for start in range(0, len(texts), BARE_BATCH_ROWS):
+            encode(texts[start : start + BARE_BATCH_ROWS])
+
+    for name in ("corpus.jsonl", "corpus.txt"):
+        write_corpus(folder / name, megabytes)
+    contenders = {
+        "bare": bare,
+        ".jsonl": lambda: open_with_cold_cache(folder / "corpus.jsonl", tokenizer),
+        ".txt": lambda: open_with_cold_cache(folder / "corpus.txt", tokenizer),
+    }
+    best = dict.fromkeys(contenders, 0.0)
+    for _, (name, run) in itertools.product(range(repeats), contenders.items()):
+        start = time.perf_counter()
+        run()
+        best[name] = max(best[name], megabytes / (time.perf_counter() - start))
+    print(f"{tokenizer.kind}, {megabytes:g} MB, {usable_cores()} cores, best of {repeats}")
+    for name, rate in best.items():
+        print(f"{name:>7} {rate:6.2f} MB/s  {rate / best['bare']:.2f} of bare")
+
+
+def memory(folder: Path, tokenizer: str, megabytes: float) -> None:
+    for path in (folder / "corpus.jsonl", folder / "corpus.txt"):
+        peaks = []
+        for size in (megabytes, 10 * megabytes):
+            write_corpus(path, size)
+            command = [sys.executable, __file__, "peak", "--tokenizer", tokenizer, "--data", str(path)]
+            peaks.append(float(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout))
+        path.unlink()
+        print(
+            f"{path.suffix:>7} {megabytes:g} MB: {peaks[0]:.0f} MiB  {10 * megabytes:g} MB: {peaks[1]:.0f} MiB  "
+            f"ratio {peaks[1] / peaks[0]:.2f}"
+        )
+
+
+def peak(path: Path, tokenizer: Tokenizer) -> None:
+    """Prints this process's peak MiB after tokenizing and 1,000 steps. ru_maxrss would count the parent's too."""
+    open_with_cold_cache(path, tokenizer, steps=1000)
+    status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
+    print(int(status["VmHWM"].split()[0]) / 1024)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("part", choices=["speed", "memory", "peak"])
+    parser.add_argument("--tokenizer", default="bytes")
+    parser.add_argument("--mb", type=float, help="the corpus for speed (20), or the smaller one for memory (100)")
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--data", type=Path, help="the corpus for peak, which memory runs for each size")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        if arguments.part == "speed":
+            speed(Path(folder), load_tokenizer(arguments.tokenizer), arguments.mb or 20, arguments.repeats)
+        elif arguments.part == "memory":
+            memory(Path(folder), arguments.tokenizer, arguments.mb or 100)
+        else:
+            peak(arguments.data, load_tokenizer(arguments.tokenizer))
+
+
+if __name__ == "__main__":
+    main()

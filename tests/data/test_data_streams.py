@@ -1,0 +1,159 @@
+"""Streams through the real `datasets`, from shards in C4's form in a local folder."""
+
+import itertools
+import os
+import shutil
+from collections import Counter
+
+import numpy as np
+import pytest
+from data_support import BYTES, EOS, byte_tokens, jsonl, open_data, plain_sequences, run_steps, write_c4
+
+from torchtitan_mini.config.schema import Source, WeightedSource
+from torchtitan_mini.data import ValidationData, lanes
+from torchtitan_mini.data.stream import Stream
+from torchtitan_mini.errors import UserError
+
+
+@pytest.fixture(autouse=True)
+def small_windows(monkeypatch):
+    monkeypatch.setattr(lanes, "WINDOW_ROWS", 5)
+
+
+@pytest.fixture(scope="module")
+def c4(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("c4")
+    return str(folder), write_c4(folder, shards=4, rows=12)
+
+
+def documents_of(rows):
+    """The whole documents in one lane's sequences."""
+    tokens = [int(rows[0][0]), *(int(token) for row in rows for token in row[1:])]
+    return bytes(10 if token == EOS else token for token in tokens).decode().split("\n")[:-1]
+
+
+def test_one_lane_without_shuffling_is_the_text_in_order(c4):
+    folder, texts = c4
+    batches, _ = run_steps(60, 1, dataset=folder, seq_len=9, shuffle=False)
+    assert [row for [row] in batches] == plain_sequences(byte_tokens(texts["train"] * 2), 9)[:60]
+
+
+@pytest.mark.parametrize("count", [2, 4, 8])
+def test_the_lanes_read_each_document_once_an_epoch_in_a_shuffled_order(c4, count):
+    folder, texts = c4
+    with open_data(batch=count, dataset=folder, seq_len=16) as data:
+        steps = np.stack([data.next_batch() for _ in range(64 // count)])
+        epochs = 64 * 16 / len(byte_tokens(texts["train"]))
+        assert epochs - 1 < data.epochs()[folder] <= epochs
+    by_lane = [documents_of(steps[:, lane]) for lane in range(count)]
+    share = 48 // count
+    first, second = ([text for own in by_lane for text in own[start : start + share]] for start in (0, share))
+    assert sorted(first) == sorted(second) == sorted(texts["train"])
+    assert first != second
+    assert by_lane[0][:5] != sorted(by_lane[0][:5], key=texts["train"].index)
+
+
+@pytest.mark.parametrize("count", [4, 12])
+def test_resumes_on_other_layouts_read_the_unbroken_run(c4, count):
+    keys = {"dataset": c4[0], "seq_len": 13, "lanes": count, "seed": 7}
+    unbroken, end = run_steps(16, 4, **keys)
+    read, state = [], None
+    for degree in (2, 4, 1, 2):
+        batches, state = run_steps(4, 4, degree, state=state, **keys)
+        read += batches
+    assert (read, state) == (unbroken, end)
+
+
+def test_a_resume_from_every_step_opens_one_shard_a_lane(c4, monkeypatch):
+    keys = {"batch": 2, "dataset": c4[0], "seq_len": 23}
+    with open_data(**keys) as data:
+        steps = [(data.next_batch().tolist(), data.state()) for _ in range(12)]
+        assert data.epochs()[c4[0]] >= 1
+    opened, read = [], Stream._read
+    monkeypatch.setattr(Stream, "_read", lambda self, shard: opened.append(shard) or read(self, shard))
+    monkeypatch.setattr("torchtitan_mini.data.training.Prefetcher", lambda batches, depth: batches)
+    for (_, state), (batch, after) in itertools.pairwise(steps):
+        opened.clear()
+        with open_data(state=state, **keys) as data:
+            assert data.next_batch().tolist() == batch
+        new_shards = sum(after["cursors"][lane][0] - cursor[0] for lane, cursor in state["cursors"].items())
+        assert len(opened) == 2 + new_shards
+
+
+def test_a_resume_keeps_its_lanes_under_another_batch_and_skips(c4):
+    keys = {"dataset": c4[0], "seq_len": 8}
+    unbroken, _ = run_steps(5, 4, **keys)
+    _, state = run_steps(1, 4, **keys)
+    [batch], _ = run_steps(1, 8, 2, state=state, skip_sequences=8, **keys)
+    assert batch == sorted(unbroken[3] + unbroken[4])
+    with pytest.raises(UserError, match=r"These degrees do: 1, 2, 4\."):
+        open_data(batch=8, degree=8, state=state, **keys)
+    with pytest.raises(UserError, match=r"training\.lanes: the checkpoint has 4 lanes"):
+        open_data(batch=8, lanes=8, state=state, **keys)
+
+
+def test_a_stream_mixed_with_tokens_uses_every_lane_on_any_layout(c4, tmp_path):
+    np.save(tmp_path / "a.npy", np.arange(1000, 1801))
+    sources = [WeightedSource(dataset=c4[0]), WeightedSource(dataset_path=str(tmp_path / "a.npy"))]
+    keys = {"sources": sources, "seq_len": 8, "vocab_size": 2000}
+    unbroken, end = run_steps(20, 4, **keys)
+    first, state = run_steps(7, 4, 2, **keys)
+    assert first + run_steps(13, 4, 4, state=state, **keys)[0] == unbroken
+    local = Counter(row[0] for batch in unbroken for row in batch if row[0] >= 1000)
+    assert len(local) == local.total() == 40
+    assert all(any(cursor) for cursor in end["cursors"].values())
+
+
+@pytest.mark.parametrize(("degree", "limit"), [(1, None), (2, None), (2, 5), (3, 1)])
+def test_validation_reads_a_stream_in_order(c4, degree, limit):
+    folder, texts = c4
+    source = Source(dataset=folder, dataset_config="en", dataset_split="validation")
+    expected = plain_sequences(byte_tokens(texts["validation"]), 7)[:limit]
+    for rank in range(degree):
+        data = ValidationData(
+            source, BYTES, vocab_size=257, seq_len=7, max_sequences=limit, dp_rank=rank, dp_degree=degree
+        )
+        for _ in range(2):
+            assert [row for batch in data.batches(4) for row in batch.tolist()] == expected[rank::degree]
+
+
+def test_identity_follows_the_shards_and_not_their_place(c4, tmp_path):
+    def identity(folder, **keys):
+        with open_data(dataset=str(folder), seq_len=8, **keys) as data:
+            return data.identity()["training.dataset"]
+
+    before = identity(c4[0])
+    assert identity(shutil.copytree(c4[0], tmp_path / "moved")) == before
+    assert identity(c4[0], dataset_split="validation") != before
+    assert identity(c4[0], text_column="url") != before
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"text_column": "body"}, "no column 'body' .* 'text', 'timestamp', 'url'"),
+        ({"dataset_split": "dev"}, "dev.*'train', 'validation'"),
+        ({"dataset_config": "de"}, "'de'.*'en'"),
+        ({"seq_len": 1000}, "shorter than one sequence"),
+        ({"vocab_size": 256}, "token id 256"),
+    ],
+)
+def test_a_wrong_setting_shows_at_the_start(c4, keys, message):
+    with pytest.raises(UserError, match=f"^training.dataset: .*{message}"):
+        open_data(**{"dataset": c4[0], "seq_len": 8} | keys)
+
+
+def test_empty_rows_are_skipped_and_a_lane_without_text_is_named(tmp_path):
+    (tmp_path / "train.jsonl").write_text(jsonl(["abc", "", "def", None]))
+    keys = {"dataset": str(tmp_path), "seq_len": 7, "shuffle": False}
+    assert run_steps(1, 1, **keys)[0] == [[byte_tokens(["abc", "def"])]]
+    with pytest.raises(UserError, match="too few rows with text for 2 lanes"):
+        run_steps(1, 2, **keys)
+
+
+def test_a_damaged_shard_is_named_without_retries(tmp_path, caplog):
+    write_c4(tmp_path, shards=2, rows=3)
+    os.truncate(next(tmp_path.glob("en/c4-train.00001*")), 40)
+    with pytest.raises(UserError, match=r"shard 1 .*cannot be read"):
+        run_steps(9, 1, dataset=str(tmp_path), seq_len=8, shuffle=False)
+    assert "again" not in caplog.text
