@@ -15,6 +15,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
@@ -49,37 +50,35 @@ def open_with_cold_cache(path: Path, tokenizer: Tokenizer, steps: int = 0) -> No
         data.close()
 
 
-def bare_batch_call(tokenizer: Tokenizer) -> Callable[[list[str]], object]:
-    """The library's fastest batch call on all cores, with no reading, converting or writing around it."""
+def bare_batch_calls(tokenizer: Tokenizer) -> dict[str, Callable[[list[str]], object]]:
+    """The library's own batch call on all cores, with no reading, joining or writing around it."""
     if isinstance(tokenizer, TiktokenTokenizer):
-        return lambda texts: tokenizer._encoding.encode_ordinary_batch(texts, num_threads=usable_cores())
+        return {"bare": partial(tokenizer._encoding.encode_ordinary_batch, num_threads=usable_cores())}
     if tokenizer.kind == "sentencepiece":
         import sentencepiece
 
         pieces = sentencepiece.SentencePieceProcessor(model_proto=tokenizer.files["tokenizer.model"])
-        return lambda texts: pieces.encode(texts, num_threads=usable_cores())
+        encode = partial(pieces.encode, num_threads=usable_cores())
+        return {"bare": encode, "bare, to numpy": partial(encode, return_type="numpy")}
     if tokenizer.kind == "huggingface":
         import tokenizers
 
         model = tokenizers.Tokenizer.from_buffer(tokenizer.files["tokenizer.json"])
-        return lambda texts: model.encode_batch_fast(texts, add_special_tokens=False)
+        return {"bare": partial(model.encode_batch_fast, add_special_tokens=False)}
     raise SystemExit("bytes has no library to compare with: give --tokenizer")
 
 
 def speed(folder: Path, tokenizer: Tokenizer, megabytes: float, repeats: int) -> None:
-    texts, encode = list(rows(megabytes)), bare_batch_call(tokenizer)
+    texts = list(rows(megabytes))
 
-    def bare() -> None:
+    def in_batches(encode: Callable[[list[str]], object]) -> None:
         for start in range(0, len(texts), BARE_BATCH_ROWS):
             encode(texts[start : start + BARE_BATCH_ROWS])
 
-    for name in ("corpus.jsonl", "corpus.txt"):
-        write_corpus(folder / name, megabytes)
-    contenders = {
-        "bare": bare,
-        ".jsonl": lambda: open_with_cold_cache(folder / "corpus.jsonl", tokenizer),
-        ".txt": lambda: open_with_cold_cache(folder / "corpus.txt", tokenizer),
-    }
+    contenders = {name: partial(in_batches, encode) for name, encode in bare_batch_calls(tokenizer).items()}
+    for path in (folder / "corpus.jsonl", folder / "corpus.txt"):
+        write_corpus(path, megabytes)
+        contenders[path.suffix] = partial(open_with_cold_cache, path, tokenizer)
     best = dict.fromkeys(contenders, 0.0)
     for _, (name, run) in itertools.product(range(repeats), contenders.items()):
         start = time.perf_counter()
@@ -87,7 +86,7 @@ def speed(folder: Path, tokenizer: Tokenizer, megabytes: float, repeats: int) ->
         best[name] = max(best[name], megabytes / (time.perf_counter() - start))
     print(f"{tokenizer.kind}, {megabytes:g} MB, {usable_cores()} cores, best of {repeats}")
     for name, rate in best.items():
-        print(f"{name:>7} {rate:6.2f} MB/s  {rate / best['bare']:.2f} of bare")
+        print(f"{name:>14} {rate:6.2f} MB/s  {rate / best['bare']:.2f} of bare")
 
 
 def memory(folder: Path, tokenizer: str, megabytes: float) -> None:

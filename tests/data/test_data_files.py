@@ -78,6 +78,8 @@ def test_a_file_from_windows(tmp_path, ending):
         ("lines.json", b'{"text": "a"}\n{"text": "b"}\n'),
         ("columns.jsonl", b'{"id": 1, "text": "a"}\n{"text": "b", "id": "x", "meta": {"k": [1]}}\n'),
         ("blank.csv", b"\ntext\n\na\n  \nb"),
+        ("semicolons.csv", b'"id";"text"\n1,5;a\n2;"b"\n'),
+        ("tabs.csv", b"text\tid\na\t1\nb\t2\n"),
         ("columns.csv", b"id, text ,url\n1,a,u,\n2,b\n"),
     ],
 )
@@ -123,7 +125,7 @@ BROKEN = [
     ("a.jsonl", b'{"text": "\\ud83d"}\n', "line 1: the text is not UTF-8"),
     ("a.jsonl", b'{"content": "a"}\n{"url": "b"}\n', "no column 'text' .* 'content', 'url'"),
     ("a.csv", b"id,content\n1,a\n", "no column 'text' .* 'id', 'content'"),
-    ("a.csv", b"id;text\n1;a\n", "'id;text'.* with commas"),
+    ("a.csv", b"id;body\n1;a\n", "no column 'text' .* 'id', 'body'"),
     ("a.parquet", as_parquet(id=[1], content=["a"]), "no column 'text' .* 'id', 'content'"),
     ("a.csv", b"text\na\nb, c\n", "line 3: malformed CSV"),
     ("a.csv", b'text\n"a\nb\n', "line 3: malformed CSV"),

@@ -52,7 +52,6 @@ def write_json(path: Path, value: object) -> None:
 class TextFile:
     def __init__(self, path: Path, column: str) -> None:
         self.path, self.column, self.size = path, column, path.stat().st_size
-        self.bytes_read = 0
         self._hashes: dict[str, str] = {}
 
     def digest(self) -> str:
@@ -76,13 +75,12 @@ class TextFile:
         return digest_of(content, format_of(self.path), self.column)
 
     def documents(self) -> Iterator[Document]:
-        def noting_position(texts: Iterator) -> Iterator:
-            for text in texts:
-                self.bytes_read = self.size if raw.closed else raw.tell()
-                yield text if isinstance(text, str) else noting_position(text)
+        with self.path.open("rb", buffering=1 << 20) as self._raw:
+            yield from read_documents(self.path, self._raw, self.column)
 
-        with self.path.open("rb") as raw:
-            yield from noting_position(read_documents(self.path, raw, self.column))
+    @property
+    def bytes_read(self) -> int:
+        return self.size if self._raw.closed else self._raw.tell()
 
 
 class BuiltinText:

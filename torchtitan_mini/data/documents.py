@@ -30,6 +30,7 @@ Document = str | Iterator[str]
 BLOCK_CHARS = 1 << 15
 MAX_ROW_CHARS = 1 << 28
 ROWS_TO_FIND_COLUMN = 1000
+CSV_SEPARATORS = ",;\t"
 # Tables of characters, tests, and the parts that distributions package apart.
 NOT_IN_BUILTIN = {"encodings", "idlelib", "lib2to3", "pydoc_data", "test", "tests", "tkinter", "turtledemo"}
 
@@ -161,22 +162,28 @@ def _json_rows(path: Path, raw: IO[bytes], column: str) -> Iterator[str]:
 
 def _csv_rows(path: Path, raw: IO[bytes], column: str) -> Iterator[str]:
     csv.field_size_limit(MAX_ROW_CHARS)
-    reader = csv.reader(_lines(path, raw), strict=True)
+    lines = _lines(path, raw)
+    filled = ((number, line) for number, line in enumerate(lines, 1) if line.strip(f"{CSV_SEPARATORS} \n"))
+    header_line, top = next(filled, (0, column))
+    # Spreadsheets write semicolons or tabs too. The separator is the one that sets the text column's name apart.
+    headers = {mark: [name.strip() for name in next(csv.reader([top], delimiter=mark))] for mark in CSV_SEPARATORS}
+    separator = next((mark for mark, names in headers.items() if column in names), None)
+    if separator is None:
+        likeliest = max(headers.values(), key=len)
+        raise UserError(f"{missing_column(path, column, likeliest)}. The first row names them")
+    header = headers[separator]
+    index = header.index(column)
+    reader = csv.reader(lines, delimiter=separator, strict=True)
     try:
-        header = next(([name.strip() for name in row] for row in reader if "".join(row).strip()), [column])
-        if column not in header:
-            hint = ". Its first row must name the columns, with commas between them"
-            raise UserError(f"{missing_column(path, column, header)}{hint}")
-        index = header.index(column)
         for row in reader:
             if any(row[len(header) :]):
-                raise csv.Error(f"{len(row)} fields under {len(header)} columns; quote text that has a comma")
+                raise csv.Error(f"{len(row)} fields under {len(header)} columns; quote text that has {separator!r}")
             if len(row) > 1 or "".join(row).strip():
                 yield row[index] if index < len(row) else ""
             elif row == [""]:
                 yield ""
     except csv.Error as error:
-        raise UserError(f"{path}, line {reader.line_num}: malformed CSV ({error})") from error
+        raise UserError(f"{path}, line {header_line + reader.line_num}: malformed CSV ({error})") from error
 
 
 def _parquet_rows(path: Path, raw: IO[bytes], column: str) -> Iterator[str]:

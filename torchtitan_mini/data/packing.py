@@ -17,11 +17,11 @@ import numpy as np
 from torchtitan_mini.data.documents import Document
 from torchtitan_mini.data.tokenizers import Tokenizer, usable_cores
 
-PIECE_CHARS = 1 << 15
+PIECE_CHARS = 1 << 16
 CONTEXT_CHARS = 128
 CUT_SEARCH_CHARS = 1 << 11
 CUTS_TO_TRY = 16
-BATCH_CHARS_A_CORE = 1 << 17
+BATCH_CHARS_A_CORE = 1 << 18
 CHARS_A_PIECE_COSTS = 32  # So that a batch of very short rows takes no more memory than others.
 BATCHES_AT_ONCE = 2  # One keeps the cores busy while Python reads, joins or writes another.
 WORD_END = re.compile(r"(?<=\S)\s")

@@ -87,7 +87,8 @@ class SentencePieceTokenizer(Tokenizer):
         super().__init__(files, self._model.vocab_size(), own_bos, own_eos if eos_id is None else eos_id)
 
     def encode_batch(self, texts: list[str]) -> list[np.ndarray]:
-        return [np.array(ids, np.uint32) for ids in self._model.encode(texts, num_threads=usable_cores())]
+        arrays = self._model.encode(texts, return_type="numpy", num_threads=min(len(texts), usable_cores()) or 1)
+        return [ids.view(np.uint32) for ids in arrays]
 
     def _decode(self, ids: list[int]) -> str:
         return self._model.decode(ids)
@@ -105,8 +106,12 @@ class TiktokenTokenizer(Tokenizer):
         if sorted(ranks.values()) != list(range(len(ranks))) or any(bytes([b]) not in ranks for b in range(256)):
             raise ValueError("some of its ranks or single bytes are missing")
         self._text_ids = len(ranks)
-        self._encoding = tiktoken.Encoding("llama3", pat_str=LLAMA3_SPLIT, mergeable_ranks=ranks, special_tokens={})
         own_bos, own_eos = len(ranks), len(ranks) + 1
+        special = {"<|begin_of_text|>": own_bos, "<|end_of_text|>": own_eos}
+        self._encoding = tiktoken.Encoding(
+            "llama3", pat_str=LLAMA3_SPLIT, mergeable_ranks=ranks, special_tokens=special
+        )
+        self._threads = ThreadPoolExecutor(usable_cores())  # Kept, because each thread warms up a regex of its own.
         super().__init__(files, len(ranks) + LLAMA3_SPECIAL_IDS, own_bos, own_eos if eos_id is None else eos_id)
 
     def encode_batch(self, texts: list[str]) -> list[np.ndarray]:
@@ -116,10 +121,9 @@ class TiktokenTokenizer(Tokenizer):
         if len(texts) <= 2:
             return encode_share(texts)
         # tiktoken's own batch call makes a task of every text, which costs more than a short text does.
-        size = -(-len(texts) // (4 * usable_cores()))
-        with ThreadPoolExecutor(usable_cores()) as pool:
-            shares = pool.map(encode_share, (texts[start : start + size] for start in range(0, len(texts), size)))
-            return [ids for share in shares for ids in share]
+        size = -(-len(texts) // usable_cores())
+        shares = self._threads.map(encode_share, (texts[start : start + size] for start in range(0, len(texts), size)))
+        return [ids for share in shares for ids in share]
 
     def _decode(self, ids: list[int]) -> str:
         return self._encoding.decode([i for i in ids if i < self._text_ids])
