@@ -155,12 +155,16 @@ class TrainingConfig(Source):
     """Optimizer steps in the run."""
     max_norm: NonNegativeFloat = 1.0
     """Clip the global gradient norm to this. 0 turns clipping off."""
+    max_skipped_steps: PositiveInt = 3
+    """A step with a non-finite loss or gradient is skipped. This many in a row end the run."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     """Decides the first weights and the data order, on every layout."""
     mixed_precision_param: Literal["auto", "bfloat16", "float32"] = "auto"
     """The dtype of compute; master weights are float32. auto: bfloat16 on a GPU that has it, else float32."""
     mixed_precision_reduce: Literal["float32"] = "float32"
     """The dtype in which gradients are summed over ranks and micro-batches."""
+    loss_chunk_tokens: PositiveInt | None = None
+    """The most tokens whose logits exist at once. Unset: chosen from the vocabulary and the device."""
     enable_cpu_offload: bool = False
     """Keep weights, gradients and optimizer state in host memory, and update them there."""
     gc_freq: PositiveInt = 50
@@ -199,7 +203,7 @@ class RecomputeConfig(Section):
     mode: Literal["none", "selective", "full"] = "selective"
     """Which activations are recomputed in the backward pass instead of kept."""
     selective_ac_option: Literal["op"] | Annotated[str, Field(pattern=r"^[1-9][0-9]*$")] | PositiveInt = "2"
-    """op keeps attention and the narrow matrix products of every block. N recomputes every Nth block whole."""
+    """op keeps only the results of attention and matrix products. N recomputes every Nth block whole."""
 
 
 class CheckpointConfig(Section):

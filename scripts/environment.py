@@ -1,0 +1,65 @@
+"""Print the path of a Python that has the given requirement files' packages, making .venv/ if this one lacks them."""
+
+import fcntl
+import subprocess
+import sys
+from importlib import metadata
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+VENV = ROOT / ".venv"
+OLDEST_PYTHON = (3, 11)
+OLDEST = {"torch": (2, 11), "pydantic": (2, 7), "datasets": (4, 0), "tomli": (2, 1)}
+
+
+def has_packages(file: Path) -> bool:
+    names = [line.split("==")[0] for line in file.read_text().splitlines() if "==" in line]
+    try:
+        versions = {name: metadata.version(name) for name in names}
+    except metadata.PackageNotFoundError:
+        return False
+    return all(tuple(map(int, versions[name].split(".")[:2])) >= OLDEST[name] for name in OLDEST if name in versions)
+
+
+def stamp(file: Path) -> Path:
+    """A copy of the file, made once pip has finished with it."""
+    return VENV / f"installed-{file.name}"
+
+
+def is_installed(file: Path) -> bool:
+    return stamp(file).exists() and stamp(file).read_text() == file.read_text()
+
+
+def install(files: list) -> None:
+    python, unfinished = VENV / "bin" / "python", VENV / "unfinished"
+    print(f"Installing the pinned packages into {VENV}. This happens once.", file=sys.stderr)
+    # pip takes a package that it was killed in the middle of for installed, so then start again.
+    if unfinished.exists() or not (python.exists() and any(VENV.glob("installed-*"))):
+        subprocess.run([sys.executable, "-m", "venv", "--clear", str(VENV)], stdout=sys.stderr, check=True)
+    unfinished.touch()
+    subprocess.run([python, "-m", "pip", "install", *(f"-r{file}" for file in files)], stdout=sys.stderr, check=True)
+    for file in files:
+        stamp(file).write_text(file.read_text())
+    unfinished.unlink()
+
+
+def main() -> None:
+    if sys.version_info < OLDEST_PYTHON:
+        sys.exit(f"Error: Python 3.11 or newer is needed, but {sys.executable} is {sys.version.split()[0]}")
+    files = [ROOT / name for name in sys.argv[1:]]
+    if Path(sys.prefix).resolve() != VENV and all(map(has_packages, files)):
+        print(sys.executable)
+        return
+    try:
+        if not all(map(is_installed, files)):
+            with open(ROOT / ".venv.lock", "w") as lock:
+                fcntl.flock(lock, fcntl.LOCK_EX)
+                if not all(map(is_installed, files)):
+                    install(files)
+    except (subprocess.CalledProcessError, KeyboardInterrupt):
+        sys.exit(f"Error: {VENV} is not finished. The next call sets it up again")
+    print(VENV / "bin" / "python")
+
+
+if __name__ == "__main__":
+    main()

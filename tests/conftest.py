@@ -1,0 +1,38 @@
+import os
+
+import numpy as np
+import pytest
+
+# Tiny models gain nothing from threads, and ranks that share cores lose much.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+for name in ("NGPU", "CONFIG_FILE", "LOG_RANK", "NNODES"):
+    os.environ.pop(name, None)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_token_cache(tmp_path_factory):
+    os.environ["TORCHTITAN_MINI_CACHE"] = str(tmp_path_factory.mktemp("token-cache"))
+
+
+@pytest.fixture
+def tiny_run(tmp_path):
+    """Settings for a run of a few seconds, on a token file that has something to learn."""
+    from plain import TINY
+
+    np.save(tmp_path / "tokens.npy", np.random.default_rng(0).geometric(0.1, 4000).clip(max=256).astype(np.uint16))
+    return TINY | {
+        "job.dump_folder": tmp_path / "run",
+        "training.dataset_path": tmp_path / "tokens.npy",
+        "training.global_batch_size": 8,
+        "training.steps": 6,
+        "metrics.log_freq": 1,
+        "metrics.enable_tensorboard": False,
+    }
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a GPU")

@@ -1,0 +1,100 @@
+"""Run code on several ranks. They fork from a process that has torch imported, so a start costs little."""
+
+import json
+import multiprocessing
+import os
+import pickle
+import socket
+import subprocess
+import traceback
+from multiprocessing.connection import wait
+from pathlib import Path
+
+from torchtitan_mini import worker
+from torchtitan_mini.console import start_logging
+from torchtitan_mini.errors import UserError
+
+ROOT = Path(__file__).resolve().parents[1]
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(["pytest", "torchtitan_mini.trainer", "torch._inductor.compile_fx"])
+TIMEOUT_SECONDS = 1500
+
+
+def on_ranks(count, function, *arguments, gpu=False):
+    """Each rank's result of a module-level function, under torchrun's variables. The first error is raised here."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    shared = dict(os.environ, WORLD_SIZE=str(count), LOCAL_WORLD_SIZE=str(count))
+    shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)} | ({} if gpu else {"CUDA_VISIBLE_DEVICES": ""})
+    pipes, processes, results = {}, [], {}
+    try:
+        for rank in range(count):
+            receiver, sender = CONTEXT.Pipe(duplex=False)
+            environment = shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)}
+            processes.append(CONTEXT.Process(target=_rank, args=(sender, environment, function, arguments)))
+            processes[-1].start()
+            sender.close()
+            pipes[receiver] = rank
+        while pipes:
+            ready = wait(list(pipes), TIMEOUT_SECONDS)
+            assert ready, "the ranks hang"
+            for pipe in ready:
+                error, results[pipes.pop(pipe)] = pickle.loads(pipe.recv_bytes())
+                if error:
+                    raise error
+    finally:
+        for process in processes:
+            process.kill()
+            process.join()
+    return [results[rank] for rank in range(count)]
+
+
+def _rank(pipe, environment, function, arguments):
+    import torch
+
+    os.environ.clear()
+    os.environ.update(environment)
+    torch.set_num_threads(1)
+    try:
+        outcome = None, function(*arguments)
+    except UserError as error:
+        outcome = error, None
+    except BaseException:
+        outcome = AssertionError(f"rank {environment['RANK']}: {traceback.format_exc()}"), None
+    pipe.send_bytes(pickle.dumps(outcome))
+    # Leaving now would fail the ranks that are still talking to this one, and hide the first error.
+    multiprocessing.parent_process().join()
+
+
+def flags(settings):
+    """{"training.steps": 3} as ["--training.steps=3"]."""
+    return [f"--{key}={value}" for key, value in settings.items()]
+
+
+def train(settings, ranks=1, gpu=False):
+    """The whole trainer without torchrun. Gives rank 0's log."""
+    return on_ranks(ranks, _train, flags(settings), gpu=gpu)[0]
+
+
+def _train(argv):
+    import contextlib
+    import io
+
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        start_logging()
+        worker.run(argv)
+    return output.getvalue()
+
+
+def launch(settings, cwd, **environment):
+    """The user's own command, to its end."""
+    command = [ROOT / "run_llama_train.sh", *flags(settings)]
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""} | {name: str(value) for name, value in environment.items()}
+    return subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=TIMEOUT_SECONDS)
+
+
+def metrics(folder, key="loss"):
+    """The objects of a run's metrics.jsonl that have `key`."""
+    lines = map(json.loads, (Path(folder) / "metrics.jsonl").read_text().splitlines())
+    return [line for line in lines if key in line]

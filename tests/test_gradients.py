@@ -1,0 +1,190 @@
+"""One config is one run: every layout gives every parameter the gradient of a plain loop."""
+
+import pytest
+import torch
+from plain import LAYOUTS, TP2, assert_all_close, global_batch, plain_backward, plain_model, plan_for
+from ranks import on_ranks
+from sharded import builder, own_micro_batches, step_and_gradients, whole_weights
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from torchtitan_mini.model import llama
+from torchtitan_mini.parallel.shards import local, shard_box
+
+BATCH = {"training.global_batch_size": 8}
+PER_OP = {"activation_checkpoint.mode": "selective", "activation_checkpoint.selective_ac_option": "op"}
+EVERY_SECOND = {"activation_checkpoint.mode": "selective"}
+COMPILED = {"compile.enable": True}
+VARIANTS = [
+    {},
+    {"model.tie_embeddings": True, "training.loss_chunk_tokens": 5, "training.seed": 7},
+    {"training.local_batch_size": 1, "activation_checkpoint.mode": "full", "model.norm_type": "layernorm"},
+    PER_OP | {"model.norm_type": "np_layernorm", "parallelism.fsdp_reshard_after_forward": "never"},
+    EVERY_SECOND | {"training.enable_cpu_offload": True, "parallelism.fsdp_reshard_after_forward": "always"},
+    {"model.head_dim": 6, "model.n_kv_heads": 4, "model.ffn_hidden_dim": 50, "model.rope_scaling_factor": 8},
+]
+
+
+def compare_with_plain_loop(build, settings, counted=None):
+    plan, step = build(BATCH | settings)
+    model, (inputs, labels) = plain_model(plan), global_batch(plan)
+    if counted is not None:
+        labels[~counted] = -100
+    loss = plain_backward(model, inputs, labels)
+    expected = {name: parameter.grad for name, parameter in model.named_parameters()}
+
+    assert_all_close(whole_weights(step), dict(model.named_parameters()), settings, rtol=0, atol=0)
+    result, gradients = step_and_gradients(plan, step, inputs, labels)
+    assert_all_close(gradients, expected, settings)
+    assert result.loss.item() == pytest.approx(loss, rel=1e-5)
+    norm = torch.cat([gradient.flatten() for gradient in expected.values()]).double().norm()
+    assert result.grad_norm.item() == pytest.approx(norm.item(), rel=1e-5)
+
+
+def compare_variants(layout, variants):
+    with builder(cpu_offload=True) as build:
+        for variant in variants:
+            compare_with_plain_loop(build, layout | variant)
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_every_layout_gives_the_plain_gradient(name):
+    ranks, layout = LAYOUTS[name]
+    on_ranks(ranks, compare_variants, layout, VARIANTS)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "variants"),
+    [("fsdp_tp", [EVERY_SECOND]), ("tp", [PER_OP | {"model.tie_embeddings": True}]), ("one", [EVERY_SECOND])],
+)
+def test_compiled_gives_the_plain_gradient_on_a_cold_and_a_warm_cache(name, variants, tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    ranks, layout = LAYOUTS[name]
+    assert on_ranks(ranks, compare_compiled, layout, variants)[0]["fxgraph_cache_miss"] > 0
+    warm = on_ranks(ranks, compare_compiled, layout, variants)[0]
+    assert warm["fxgraph_cache_hit"] > 0
+    assert warm["fxgraph_cache_miss"] == 0
+
+
+def compare_compiled(layout, variants):
+    compare_variants(layout | COMPILED, variants)
+    return torch._dynamo.utils.counters["inductor"]
+
+
+def compare_with_ignored_labels(layout):
+    counted = torch.zeros(4, 16, dtype=torch.bool)
+    counted[:2].view(-1)[:3] = True
+    counted[2:].view(-1)[:29] = True
+    with builder() as build:
+        compare_with_plain_loop(build, layout | {"training.global_batch_size": 4}, counted)
+
+        plan, step = build(layout)
+        inputs, labels = global_batch(plan)
+        result, gradients = step_and_gradients(plan, step, inputs, torch.full_like(labels, -100))
+        assert result.loss == result.grad_norm == result.non_finite == 0
+        assert not any(gradient.any() for gradient in gradients.values())
+
+
+@pytest.mark.parametrize("name", ["one", "fsdp", "tp"])
+def test_three_and_twenty_nine_targets_are_one_sum_over_thirty_two(name):
+    on_ranks(LAYOUTS[name][0], compare_with_ignored_labels, LAYOUTS[name][1])
+
+
+def shards_after_five_steps(layout):
+    with builder() as build:
+        plan, step = build(BATCH | layout)
+        for number in range(1, 6):
+            step(number, own_micro_batches(plan, step, *global_batch(plan, number)))
+        rank = torch.distributed.get_rank()
+        return [((name, str(shard_box(p, rank))), local(p)) for name, p in step.model.module.named_parameters()]
+
+
+@pytest.mark.parametrize("name", ["hsdp", "replicate_tp"])
+def test_copies_of_a_shard_stay_bit_equal(name):
+    ranks, layout = LAYOUTS[name]
+    shards = [shard for rank in on_ranks(ranks, shards_after_five_steps, layout) for shard in rank]
+    one_copy = dict(shards)
+    assert len(one_copy) <= len(shards) / 2
+    assert all(torch.equal(values, one_copy[place]) for place, values in shards)
+
+
+class AttentionWithQueryNorm(llama.Attention):
+    def __init__(self, shape):
+        super().__init__(shape)
+        self.q_norm = nn.RMSNorm(shape.head_dim)
+
+    def forward(self, x, cos, sin):
+        q, k, v = self.wqkv.split(self.wqkv(x))
+        q = self.q_norm(q.reshape(*q.shape[:2], -1, self.head_dim))
+        heads = (part.transpose(1, 2) for part in (q, k, v))
+        attended = nn.functional.scaled_dot_product_attention(*heads, is_causal=True, enable_gqa=True)
+        return self.wo(attended.transpose(1, 2).flatten(2))
+
+
+def compare_edited_model():
+    llama.Attention = AttentionWithQueryNorm
+    compare_variants(TP2, [{}])
+
+
+def test_a_norm_added_inside_attention_gets_its_whole_gradient_under_tensor_parallelism():
+    on_ranks(4, compare_edited_model)
+
+
+class MatmulDtypes(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = set()
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if operator is torch.ops.aten.mm.default:
+            self.seen.update(operand.dtype for operand in args)
+        return operator(*args, **(kwargs or {}))
+
+
+def dtypes_in_bfloat16(layout):
+    with builder() as build:
+        plan, step = build(layout | {"training.mixed_precision_param": "bfloat16"})
+        with MatmulDtypes() as matmuls:
+            _, gradients = step_and_gradients(plan, step, *global_batch(plan))
+        return matmuls.seen, {tensor.dtype for tensor in [*gradients.values(), *whole_weights(step).values()]}
+
+
+@pytest.mark.parametrize("name", ["one", "tp", "replicate", "fsdp"])
+def test_bfloat16_computes_in_bfloat16_on_float32_weights(name):
+    ranks, layout = LAYOUTS[name]
+    assert on_ranks(ranks, dtypes_in_bfloat16, layout)[0] == ({torch.bfloat16}, {torch.float32})
+
+
+def bfloat16_gradients(variants):
+    """Every sequence is the same, so that sums grow steadily: the worst case for a short accumulator."""
+    with builder() as build:
+        runs = [build({"training.mixed_precision_param": "bfloat16"} | variant) for variant in variants]
+        sequence = global_batch(plan_for({"training.local_batch_size": 1}))
+        return [
+            step_and_gradients(plan, step, *(x.repeat(plan.global_batch_size, 1) for x in sequence))[1]
+            for plan, step in runs
+        ]
+
+
+@pytest.mark.parametrize("name", ["one", "replicate"])
+def test_bfloat16_error_does_not_grow_with_micro_batches_or_loss_chunks(name):
+    ranks, layout = LAYOUTS[name]
+    single, many = {"training.local_batch_size": 1}, {"training.local_batch_size": 32}
+    variants = [
+        single,
+        single | {"training.global_batch_size": 32 * ranks},
+        many,
+        many | {"training.loss_chunk_tokens": 4},
+    ]
+    model = plain_model(plan_for(single))
+    plain_backward(model, *global_batch(plan_for(single)))
+    once, accumulated, whole, chunked = on_ranks(ranks, bfloat16_gradients, [layout | v for v in variants])[0]
+    for parameter_name, parameter in model.named_parameters():
+        errors = [
+            (g[parameter_name] - parameter.grad).norm() / parameter.grad.norm()
+            for g in (once, accumulated, whole, chunked)
+        ]
+        assert 0 < errors[0] < 0.03
+        assert errors[1] < 1.1 * errors[0], parameter_name
+        assert errors[3] < 1.25 * errors[2], parameter_name

@@ -1,0 +1,3 @@
+from torchtitan_mini.cli import main
+
+main()

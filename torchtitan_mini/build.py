@@ -1,0 +1,93 @@
+"""The order in which a run is put together. Each stage takes the result of the one before."""
+
+from collections.abc import Iterable
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+
+from torchtitan_mini import device as devices
+from torchtitan_mini.compiler import compiler_for
+from torchtitan_mini.errors import UserError
+from torchtitan_mini.model.init import initialize
+from torchtitan_mini.model.llama import Llama, meta_llama
+from torchtitan_mini.model.loss import ChunkedLoss
+from torchtitan_mini.optim.optimizers import build_optimizers
+from torchtitan_mini.optim.schedule import build_schedule
+from torchtitan_mini.parallel.fsdp import ShardedModel, apply_fsdp
+from torchtitan_mini.parallel.mesh import build_mesh
+from torchtitan_mini.parallel.recompute import recompute_and_compile
+from torchtitan_mini.parallel.shards import local, own_shard
+from torchtitan_mini.parallel.tensor import apply_tensor_parallel
+from torchtitan_mini.plan import Plan
+from torchtitan_mini.step import TrainStep, build_step
+
+
+def build(plan: Plan, device: torch.device) -> TrainStep:
+    config = plan.config
+    mesh = build_mesh(plan.layout, device)
+    model = build_model(plan, mesh)
+    optimizers = build_optimizers(model, config.optimizer, global_batch_size=plan.global_batch_size)
+    schedule = build_schedule(optimizers, config.lr_scheduler, config.training.steps)
+    return build_step(model, schedule, config.compile, max_norm=config.training.max_norm)
+
+
+def build_model(plan: Plan, mesh: DeviceMesh) -> ShardedModel:
+    """Storage comes last, so that a rank only ever allocates and draws its own shards."""
+    config, device = plan.config, devices.local_device()
+    dtype = devices.compute_dtype(config.training.mixed_precision_param, device)
+    llama = meta_llama(plan.shape)
+    blocks = list(llama.layers.values())
+
+    llama.output.loss = loss = _loss(plan, device)
+    if plan.layout.tensor > 1:
+        apply_tensor_parallel(llama, mesh["tensor"], loss)
+    recompute_and_compile(blocks, config.activation_checkpoint, compiler_for(config.compile, "model"))
+    # A tied embedding is used at both ends, so it belongs to the root's group.
+    units = blocks if plan.shape.tie_embeddings else [llama.tok_embeddings, *blocks, llama.output]
+    offload = config.training.enable_cpu_offload
+    apply_fsdp(llama, units, mesh, dtype, stay_gathered=_stay_gathered(plan, llama), cpu_offload=offload)
+
+    llama.to_empty(device="cpu" if offload else device)
+    initialize(llama, config.training.seed, own_shard)
+    return ShardedModel(llama, blocks, mesh, device, dtype)
+
+
+def shard_module(
+    module: nn.Module, mesh: DeviceMesh, blocks: Iterable[nn.Module] = (), compute_dtype: torch.dtype = torch.float32
+) -> ShardedModel:
+    """The first stage for a module of your own, in float32 and initialised. All ranks take rank 0's values.
+
+    Each of `blocks` is gathered on its own. Under a `tensor` degree above 1, first make every parameter a DTensor on
+    `mesh["tensor"]`, with torch's `parallelize_module`.
+    """
+    device, blocks = devices.local_device(), list(blocks)
+    for name, parameter in module.named_parameters():
+        if parameter.is_meta or parameter.dtype != torch.float32:
+            raise UserError(f"shard_module: {name} should be initialised and in float32")
+        if isinstance(parameter, DTensor) != (mesh["tensor"].size() > 1):
+            raise UserError(f"shard_module: {name} should be a DTensor if, and only if, the tensor degree is above 1")
+    for values in module.to(device).state_dict().values():
+        for group in map(mesh.get_group, ["shard", "replicate"]) if isinstance(values, DTensor) else [None]:
+            dist.broadcast(local(values), group=group, group_src=0)
+    apply_fsdp(module, blocks, mesh, compute_dtype, stay_gathered=[module], cast_inputs=True)
+    return ShardedModel(module, blocks, mesh, device, compute_dtype)
+
+
+def _loss(plan: Plan, device: torch.device) -> ChunkedLoss:
+    own_vocabulary = -(-plan.shape.vocab_size // plan.layout.tensor)
+    loss = ChunkedLoss(plan.config.training.loss_chunk_tokens or devices.logits_per_chunk(device) // own_vocabulary)
+    compiler = compiler_for(plan.config.compile, "loss")
+    return loss.compiled(compiler) if compiler else loss
+
+
+def _stay_gathered(plan: Plan, llama: Llama) -> list[nn.Module]:
+    """The modules that keep their gathered weights from the forward pass to the backward."""
+    policy = plan.config.parallelism.fsdp_reshard_after_forward
+    # With one shard there is nothing to gather: freeing would only mean a second cast.
+    only_a_cast = plan.layout.shard == 1 and not plan.config.training.enable_cpu_offload
+    if policy == "never" or (policy == "default" and only_a_cast):
+        return list(llama.modules())
+    return [llama, llama.output] if policy == "default" else []

@@ -1,0 +1,32 @@
+"""The `torchtitan-mini` program."""
+
+import importlib
+import signal
+import sys
+
+from torchtitan_mini.console import start_logging
+from torchtitan_mini.errors import UserError
+
+COMMANDS = {
+    "train": "train a model, as run_llama_train.sh does",
+    "tokenize": "turn text into token files ahead of a run",
+}
+
+
+def main() -> None:
+    command, *argv = sys.argv[1:] or ["--help"]
+    if command not in COMMANDS:
+        listing = "".join(f"\n  {name:17}{meaning}" for name, meaning in COMMANDS.items())
+        usage = f"usage: torchtitan-mini COMMAND [--help]\n{listing}"
+        if command not in ("-h", "--help"):
+            sys.exit(f"Error: there is no command {command!r}\n{usage}")
+        print(usage)
+        return
+    try:
+        start_logging()
+        # Imported only now, so that no command waits for another's libraries.
+        importlib.import_module(f"torchtitan_mini.commands.{command.replace('-', '_')}").main(argv)
+    except UserError as error:
+        sys.exit(f"Error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)

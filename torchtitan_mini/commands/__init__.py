@@ -1,0 +1,1 @@
+"""The subcommands: thin, over the same parts as training."""

@@ -1,0 +1,83 @@
+"""Settings that are each valid, but cannot take effect as they are combined."""
+
+import re
+from collections.abc import Iterator
+
+from torchtitan_mini.config.keys import all_keys, changed_keys, flatten
+from torchtitan_mini.config.schema import Config, OptimizerConfig
+
+BUILT_IN_OPTIMIZERS = ("AdamW", "Adam", "Muon")
+ADAM_KEYS = ("beta1", "beta2", "eps", "implementation", "tensor_lr")
+
+# Prefixes of the keys whose features this version lacks.
+UNSUPPORTED = (
+    "model.document_masking",
+    "parallelism.pipeline_parallel_",
+    "parallelism.context_parallel_degree",
+    "parallelism.enable_async_tensor_parallel",
+    "quantize.",
+    "metrics.enable_wandb",
+    "checkpoint.",
+)
+
+# A key, the value that it must have, and the prefixes of the keys that are idle otherwise.
+SWITCHES = (
+    ("compile.enable", True, ("compile.",)),
+    ("validation.enable", True, ("validation.",)),
+    ("metrics.enable_tensorboard", True, ("metrics.save_tb_folder",)),
+    ("activation_checkpoint.mode", "selective", ("activation_checkpoint.selective_ac_option",)),
+    ("profiling.enable_profiling", True, ("profiling.save_traces_folder", "profiling.profiler_")),
+    ("profiling.enable_memory_snapshot", True, ("profiling.save_memory_snapshot_folder",)),
+)
+
+
+def config_problems(config: Config) -> Iterator[str]:
+    for name, value in changed_keys(config).items():
+        if name.startswith(UNSUPPORTED):
+            yield f"{name}: this version does not support {value!r}. Leave the key out"
+    yield from optimizer_problems(config.optimizer)
+    if config.optimizer.early_step_in_backward and config.training.max_norm > 0:
+        yield (
+            "optimizer.early_step_in_backward: clipping needs every gradient before the first update. "
+            "Set training.max_norm = 0, or turn this off"
+        )
+    if config.validation.steps == 0:
+        yield "validation.steps: should be positive, or -1 for all of the data"
+    profiling = config.profiling
+    if profiling.enable_profiling and profiling.profile_freq < profiling.profiler_warmup + profiling.profiler_active:
+        yield "profiling.profile_freq: should be at least profiling.profiler_warmup + profiling.profiler_active"
+
+
+def optimizer_problems(config: OptimizerConfig) -> Iterator[str]:
+    if config.name not in BUILT_IN_OPTIMIZERS and ":" not in config.name:
+        yield f"optimizer.name: should be AdamW, Adam, Muon or package.module:factory, not {config.name!r}"
+    elif ":" in config.name:
+        for name in ADAM_KEYS:
+            if getattr(config, name) != all_keys()[f"optimizer.{name}"].default:
+                yield f"optimizer.{name}: does not reach {config.name}. Give its arguments in [optimizer.kwargs]"
+        for name in sorted({"lr", "weight_decay"} & config.kwargs.keys()):
+            yield f"optimizer.kwargs.{name}: each group's own value would win over it. Set optimizer.{name}"
+    elif config.kwargs and config.name != "Muon":
+        yield f"optimizer.kwargs: {config.name} takes none. For more of its arguments, name torch.optim:{config.name}"
+    if config.lr_scaling != "linear" and config.base_batch_size is None:
+        yield "optimizer.lr_scaling: needs optimizer.base_batch_size"
+    for index, group in enumerate(config.param_groups):
+        try:
+            re.compile(group.pattern)
+        except re.error as error:
+            yield f"optimizer.param_groups[{index}].pattern: {group.pattern!r} is no regular expression: {error}"
+
+
+def idle_keys(config: Config) -> Iterator[str]:
+    """One line for each switch that leaves written keys without effect."""
+    values, changed = flatten(config), changed_keys(config)
+    for switch, needed, prefixes in SWITCHES:
+        idle = [name for name in changed if name.startswith(prefixes) and name != switch]
+        if idle and values[switch] != needed:
+            yield f"No effect while {switch} is {str(values[switch]).lower()}: {', '.join(idle)}"
+    profiling = config.profiling
+    if "profiling.profile_freq" in changed and not (profiling.enable_profiling or profiling.enable_memory_snapshot):
+        yield "No effect while profiling is off: profiling.profile_freq"
+    schedule = config.lr_scheduler
+    if schedule.warmup_steps == 0 and schedule.warmup_start_factor is not None:
+        yield "No effect while lr_scheduler.warmup_steps is 0: lr_scheduler.warmup_start_factor"

@@ -1,0 +1,63 @@
+"""`--section.key value` flags, typed by the schema."""
+
+from contextlib import suppress
+from types import NoneType
+from typing import Any
+
+import tomli
+
+from torchtitan_mini.config.aliases import ALIASES
+from torchtitan_mini.config.keys import all_keys
+
+
+def parse_flags(argv: list[str], problems: list[str]) -> dict[str, Any]:
+    """Values by dotted key. A value of the wrong type is passed on, for the schema to name."""
+    flags: list[tuple[str, list[str]]] = []
+    for word in argv:
+        if word.startswith("--"):
+            name, equals, text = word[2:].partition("=")
+            flags.append((name.replace("-", "_"), [text] if equals else []))
+        elif flags:
+            flags[-1][1].append(word)
+        else:
+            problems.append(f"{word}: not a flag. Write --section.key value, or --job.config_file FILE")
+
+    values: dict[str, Any] = {}
+    for name, words in flags:
+        negated = name.replace(".no_", ".")
+        types = _types_of(name)
+        if negated != name and bool in _types_of(negated) and not words:
+            values[negated] = False
+        elif list in types:
+            values[name] = _parse_list(" ".join(words))
+        elif len(words) == 1:
+            values[name] = _parse_value(words[0], types)
+        elif not types or (not words and bool in types):
+            values[name] = True
+        else:
+            problems.append(f"{name}: takes one value, but got {len(words)}")
+    return values
+
+
+def _types_of(name: str) -> frozenset[type]:
+    if alias := ALIASES.get(name):
+        return frozenset([bool]) if alias.values else _types_of(alias.key)
+    key = all_keys().get(name)
+    return key.types if key else frozenset()
+
+
+def _parse_value(text: str, types: frozenset[type]) -> Any:
+    if text == "None" and NoneType in types:
+        return None
+    if str in types:
+        return text
+    if text.lower() in ("true", "false"):
+        return text.lower() == "true"
+    for parse in (int, float, lambda text: tomli.loads(f"value = {text}")["value"]):
+        with suppress(ValueError):
+            return parse(text)
+    return text
+
+
+def _parse_list(text: str) -> Any:
+    return _parse_value(text, frozenset()) if text.startswith("[") else text.replace(",", " ").split()

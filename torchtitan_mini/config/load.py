@@ -1,0 +1,129 @@
+"""Flag beats file beats default."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import tomli
+import tomli_w
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from torchtitan_mini.config.aliases import ALIASES, translate
+from torchtitan_mini.config.flags import parse_flags
+from torchtitan_mini.config.keys import all_keys, nearest
+from torchtitan_mini.config.schema import Config, ParamGroup, Section, WeightedSource
+from torchtitan_mini.errors import UserError
+
+MAX_FILE_BYTES = 2**20
+FREE_FORM = "optimizer.kwargs."
+TABLE_LISTS: dict[str, type[Section]] = {"optimizer.param_groups": ParamGroup, "training.sources": WeightedSource}
+PACKAGE = Path(__file__).resolve().parents[1]
+# Inside the package once installed, beside it in a checkout.
+PRESETS = PACKAGE / "train_configs" if (PACKAGE / "train_configs").is_dir() else PACKAGE.parent / "train_configs"
+
+
+def load_config(argv: list[str]) -> tuple[Config, list[str]]:
+    """The config and its problems. A bad key keeps its default, so that the caller can check the rest too."""
+    problems: list[str] = []
+    flags = translate(parse_flags(argv, problems), problems)
+    name = flags.get("job.config_file") or os.environ.get("CONFIG_FILE") or "debug_model.toml"
+    try:
+        path = _find(name)
+        written = translate(dict(_dotted(_read(path))), problems)
+    except UserError as error:
+        _validate(flags, problems)
+        raise UserError(str(error), *problems) from None
+    if "job.config_file" in written:
+        problems.append("job.config_file: a file cannot include another. Give this key as a flag")
+    return _validate(written | flags | {"job.config_file": str(path)}, problems), problems
+
+
+def to_toml(config: Config) -> str:
+    return tomli_w.dumps(config.model_dump(exclude_none=True, exclude={"job": {"config_file"}}))
+
+
+def _find(name: str) -> Path:
+    presets = sorted(PRESETS.glob("*.toml"))
+    path = Path(name).expanduser()
+    if path.is_file():
+        return path
+    for preset in presets:
+        if path in (Path(preset.name), Path(preset.stem), Path(PRESETS.name, preset.name)):
+            return preset
+    names = ", ".join(preset.name for preset in presets)
+    raise UserError(f"job.config_file: {name} is neither a file nor a preset ({names})")
+
+
+def _read(path: Path) -> dict[str, Any]:
+    if path.stat().st_size > MAX_FILE_BYTES:
+        raise UserError(f"{path}: a config file may hold at most 1 MiB")
+    try:
+        return tomli.loads(path.read_text(encoding="utf-8-sig"))
+    except UnicodeDecodeError:
+        raise UserError(f"{path}: not UTF-8 text. Save it as UTF-8") from None
+    except tomli.TOMLDecodeError as error:
+        raise UserError(f"{path}: broken TOML: {error}") from None
+    except OSError as error:
+        raise UserError(f"{path}: {error.strerror}") from None
+
+
+def _dotted(table: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in table.items():
+        key = prefix + name
+        is_section = any(known.startswith(f"{key}.") for known in [*all_keys(), *ALIASES])
+        if isinstance(value, dict) and (value or is_section) and prefix != FREE_FORM:
+            yield from _dotted(value, f"{key}.")
+        else:
+            yield key, value
+
+
+def _validate(values: dict[str, Any], problems: list[str]) -> Config:
+    known = {}
+    for name, value in values.items():
+        if name in all_keys() or name.startswith(FREE_FORM):
+            known[name] = value
+        else:
+            problems.append(f"{name}: unknown key. The nearest is {nearest(name, [*all_keys(), *ALIASES])}")
+    if not isinstance(known.get(FREE_FORM[:-1], {}), dict):
+        problems.append(f"{FREE_FORM[:-1]}: should be a table, not {known.pop(FREE_FORM[:-1])!r}")
+    try:
+        return Config.model_validate(_nested(known))
+    except ValidationError as error:
+        messages: dict[str, str] = {}
+        for detail in error.errors():
+            location = ".".join(map(str, detail["loc"]))
+            name = next(name for name in all_keys() if f"{location}.".startswith(f"{name}."))
+            known.pop(name, None)
+            # A union fails once for each of its members; one message is enough.
+            messages.setdefault(*_describe(name, detail))
+        problems.extend(f"{place}: {message}" for place, message in messages.items())
+    return Config.model_validate(_nested(known))
+
+
+def _describe(name: str, detail: ErrorDetails) -> tuple[str, str]:
+    inside = detail["loc"][name.count(".") + 1 :]
+    if name in TABLE_LISTS and len(inside) == 2:
+        place = f"{name}[{inside[0]}].{inside[1]}"
+        if detail["type"] == "extra_forbidden":
+            return place, f"unknown key. The nearest is {nearest(str(inside[1]), TABLE_LISTS[name].model_fields)}"
+        if detail["type"] == "missing":
+            return place, "is missing"
+        name = place
+    elif name in TABLE_LISTS:
+        return name, f"should be a list of tables, each written [[{name}]]"
+    elif inside and isinstance(inside[0], str):
+        return name, f"cannot be {detail['input']!r}. {all_keys()[name].meaning}"
+    return name, f"{detail['msg'].removeprefix('Input ')}, not {detail['input']!r}"
+
+
+def _nested(values: dict[str, Any]) -> dict[str, Any]:
+    root: dict[str, Any] = {}
+    for name, value in values.items():
+        *sections, last = name.split(".", 2 if name.startswith(FREE_FORM) else -1)
+        table = root
+        for section in sections:
+            table = table.setdefault(section, {})
+        table[last] = table.get(last, {}) | value if name == FREE_FORM[:-1] else value
+    return root

@@ -1,0 +1,159 @@
+"""The only file that knows CUDA from CPU."""
+
+import os
+import resource
+import sys
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+GIB = 2**30
+
+# Dense bfloat16 TFLOP/s from the vendors' sheets. The first entry found among the words of the name counts.
+PEAK_TFLOPS = {
+    "H100 PCIE": 756,
+    "H100 NVL": 835,
+    "H200 NVL": 835,
+    "H100": 989,
+    "H200": 989,
+    "A100": 312,
+    "GB200": 2500,
+    "B200": 2250,
+    "L40S": 362,
+    "MI300X": 1307,
+    "RTX 4090 LAPTOP": None,
+    "RTX 4090 D": None,
+    "RTX 4090": 165,
+}
+
+
+@dataclass(frozen=True)
+class MemoryPeaks:
+    active: int
+    reserved: int
+    alloc_retries: int = 0
+    ooms: int = 0
+
+
+def gpu_count() -> int:
+    return torch.cuda.device_count()
+
+
+def local_device() -> torch.device:
+    """This process's device, by torchrun's LOCAL_RANK."""
+    return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0))) if gpu_count() else torch.device("cpu")
+
+
+def is_gpu(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def activate(device: torch.device) -> None:
+    if is_gpu(device):
+        torch.cuda.set_device(device)
+
+
+def backend(device: torch.device, cpu_offload: bool = False) -> str:
+    if not is_gpu(device):
+        return "gloo"
+    return "cpu:gloo,cuda:nccl" if cpu_offload else "nccl"
+
+
+def name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if is_gpu(device) else "CPU"
+
+
+def peak_tflops(device_name: str) -> float | None:
+    words = f" {device_name.upper().replace('-', ' ')} "
+    return next((peak for card, peak in PEAK_TFLOPS.items() if f" {card} " in words), None)
+
+
+def has_bfloat16(device: torch.device) -> bool:
+    """Whether the hardware multiplies in bfloat16, rather than emulating it."""
+    if is_gpu(device):
+        return bool(torch.version.hip) or torch.cuda.get_device_capability(device) >= (8, 0)
+    features = torch.cpu.get_capabilities()
+    return any(features.get(feature) for feature in ("avx512_bf16", "amx_bf16", "bf16"))
+
+
+def compute_dtype(setting: str, device: torch.device) -> torch.dtype:
+    wants_bfloat16 = setting == "bfloat16" or (setting == "auto" and is_gpu(device) and has_bfloat16(device))
+    return torch.bfloat16 if wants_bfloat16 else torch.float32
+
+
+def logits_per_chunk(device: torch.device) -> int:
+    """A GPU needs few large chunks to stay busy: about 4,096 tokens of Llama 3's vocabulary."""
+    return 2**29 + 2**20 if is_gpu(device) else 2**25
+
+
+def attention_kernels(device: torch.device) -> AbstractContextManager[object]:
+    if not is_gpu(device):
+        return nullcontext()
+    fastest_first = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
+    return sdpa_kernel([*fastest_first, SDPBackend.MATH], set_priority=True)
+
+
+def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Copy from the host without waiting for the work that the device has queued."""
+    return tensor.pin_memory().to(device, non_blocking=True) if is_gpu(device) else tensor
+
+
+def norms(tensors: list[torch.Tensor]) -> torch.Tensor:
+    """Each tensor's Euclidean norm."""
+    if is_gpu(tensors[0].device):
+        # One kernel for the whole list. torch has it under no public name.
+        return torch.stack(torch._foreach_norm(tensors))
+    # Row by row, since the CPU's kernel adds naively: over 64M elements at once it is 0.8% off.
+    return torch.stack([torch.linalg.vector_norm(tensor, dim=-1).square().sum().sqrt() for tensor in tensors])
+
+
+def make_deterministic() -> None:
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(True)
+
+
+def host_memory() -> int:
+    """Bytes of RAM, or the container's limit if that is lower."""
+    limits = [psutil.virtual_memory().total]
+    for file in ("memory.max", "memory/memory.limit_in_bytes"):
+        with suppress(OSError, ValueError):
+            limits.append(int(Path("/sys/fs/cgroup", file).read_text()))
+    return min(limits)
+
+
+def total_memory(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).total_memory if is_gpu(device) else host_memory()
+
+
+def memory_peaks(device: torch.device) -> MemoryPeaks:
+    """The allocator's peaks since the last call on a GPU; the process's since its start on a CPU."""
+    if not is_gpu(device):
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        return MemoryPeaks(peak, peak)
+    stats = torch.cuda.memory_stats(device)
+    torch.cuda.reset_peak_memory_stats(device)
+    return MemoryPeaks(
+        stats["active_bytes.all.peak"], stats["reserved_bytes.all.peak"], stats["num_alloc_retries"], stats["num_ooms"]
+    )
+
+
+def record_allocations(enabled: bool) -> None:
+    # PyTorch documents memory snapshots under these private names only.
+    torch.cuda.memory._record_memory_history("all" if enabled else None, max_entries=100_000)
+
+
+def save_allocations(path: Path) -> None:
+    torch.cuda.memory._dump_snapshot(str(path))
+
+
+def process_environment(ranks_on_node: int) -> dict[str, str]:
+    """Settings that libraries read once, as a process starts."""
+    threads = {"OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // ranks_on_node))}
+    if gpu_count():
+        return threads | {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
+    # glibc unmaps each large block when it is freed, so that every step would fault its activations in anew.
+    return threads | {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}

@@ -1,0 +1,1 @@
+"""What a run reports: the console line, metrics.jsonl, TensorBoard, and profiles."""

@@ -1,0 +1,63 @@
+"""A report as a console line, a JSON object and TensorBoard scalars. Other people's parsers rely on all three."""
+
+from typing import Any
+
+from torchtitan_mini.device import GIB
+from torchtitan_mini.metrics.meter import Report
+
+
+def console_line(report: Report) -> str:
+    reserved = report.memory.reserved
+    fields = {
+        "step": f"{report.step:2}",
+        "loss": f"{report.loss:7.4f}",
+        "memory": f"{reserved / GIB:5.2f}GiB({100 * reserved / report.total_memory:.2f}%)",
+        "wps": f"{round(report.wps):,}",
+        "mfu": "n/a" if report.mfu is None else f"{report.mfu:.2f}%",
+        "grad_norm": f"{report.grad_norm:.3f}",
+        "lr": f"{report.lr:.2e}",
+        "eta": _duration(report.eta_seconds),
+    }
+    if report.skipped:
+        fields["skipped"] = str(report.skipped)
+    return "  ".join(f"{name}: {value}" for name, value in fields.items())
+
+
+def json_object(report: Report) -> dict[str, Any]:
+    names = "step", "loss", "grad_norm", "lr", "tokens", "wps", "mfu"
+    extras = {"memory_gib": report.memory.reserved / GIB, "skipped": report.skipped, "epochs": report.epochs}
+    return {name: getattr(report, name) for name in names} | extras
+
+
+def scalars(report: Report) -> dict[str, float]:
+    memory = report.memory
+    return {
+        "loss_metrics/global_avg_loss": report.loss,
+        "loss_metrics/global_max_loss": report.max_loss,
+        "grad_norm": report.grad_norm,
+        "lr": report.lr,
+        "n_tokens_seen": report.tokens,
+        "skipped_steps": report.skipped,
+        "wps": report.wps,
+        "tflops": report.tflops,
+        **({} if report.mfu is None else {"mfu(%)": report.mfu}),
+        "time_metrics/end_to_end(s)": report.step_seconds,
+        "time_metrics/data_loading(s)": report.data_seconds,
+        "time_metrics/data_loading(%)": 100 * report.data_seconds / report.step_seconds,
+        "memory/max_active(GiB)": memory.active / GIB,
+        "memory/max_active(%)": 100 * memory.active / report.total_memory,
+        "memory/max_reserved(GiB)": memory.reserved / GIB,
+        "memory/max_reserved(%)": 100 * memory.reserved / report.total_memory,
+        "memory/num_alloc_retries": memory.alloc_retries,
+        "memory/num_ooms": memory.ooms,
+        **{f"epochs/{source}": epochs for source, epochs in report.epochs.items()},
+    }
+
+
+def _duration(seconds: float) -> str:
+    minutes, second = divmod(round(seconds), 60)
+    hours, minute = divmod(minutes, 60)
+    days, hour = divmod(hours, 24)
+    if days:
+        return f"{days}d{hour:02}h"
+    return f"{hour}h{minute:02}m" if hours else f"{minute}m{second:02}s"

@@ -1,0 +1,87 @@
+"""Throughput, MFU and memory between two log lines."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+
+from torchtitan_mini import device as devices
+from torchtitan_mini.metrics.history import History
+
+
+@dataclass(frozen=True)
+class Report:
+    step: int
+    loss: float
+    max_loss: float
+    grad_norm: float
+    lr: float
+    tokens: int
+    skipped: int
+    epochs: dict[str, float]
+    wps: float
+    tflops: float
+    mfu: float | None
+    memory: devices.MemoryPeaks
+    total_memory: int
+    step_seconds: float
+    data_seconds: float
+    eta_seconds: float
+
+
+@dataclass
+class Meter:
+    device: torch.device
+    flops_per_token: int
+    peak_tflops: float | None
+    tokens_per_device: float
+    """In one step."""
+    last_step: int
+
+    def __post_init__(self) -> None:
+        self._restart()
+
+    @contextmanager
+    def waiting_for_data(self) -> Iterator[None]:
+        """Wrap the one fetch of each step."""
+        start = time.perf_counter()
+        yield
+        self._data_seconds += time.perf_counter() - start
+        self._steps += 1
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self._start += time.perf_counter() - start
+
+    def report(self, step: int, lr: float, history: History, epochs: dict[str, float]) -> Report:
+        loss, max_loss = history.take_losses()  # Waits for the device, so it comes before the clock is read.
+        step_seconds = (time.perf_counter() - self._start) / self._steps
+        wps = self.tokens_per_device / step_seconds
+        tflops = wps * self.flops_per_token / 1e12
+        report = Report(
+            step=step,
+            loss=loss,
+            max_loss=max_loss,
+            grad_norm=history.grad_norm,
+            lr=lr,
+            tokens=history.tally.tokens,
+            skipped=history.tally.skipped,
+            epochs=epochs,
+            wps=wps,
+            tflops=tflops,
+            mfu=100 * tflops / self.peak_tflops if self.peak_tflops else None,
+            memory=devices.memory_peaks(self.device),
+            total_memory=devices.total_memory(self.device),
+            step_seconds=step_seconds,
+            data_seconds=self._data_seconds / self._steps,
+            eta_seconds=step_seconds * (self.last_step - step),
+        )
+        self._restart()
+        return report
+
+    def _restart(self) -> None:
+        self._start, self._steps, self._data_seconds = time.perf_counter(), 0, 0.0

@@ -1,0 +1,1 @@
+"""Llama in plain PyTorch. Nothing here knows of ranks."""

@@ -1,0 +1,33 @@
+"""Rotary positions, real-valued and in Hugging Face's pairing: dimension i turns with i + head_dim / 2."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from torchtitan_mini.model.flavors import ModelShape
+
+# Llama 3.1 stretches the frequencies that turn less than once in its first context, and spares those that turn
+# more than four times.
+ORIGINAL_CONTEXT = 8192
+LOW_FREQUENCY_TURNS = 1.0
+HIGH_FREQUENCY_TURNS = 4.0
+
+
+def rotations(shape: ModelShape, positions: Tensor) -> tuple[Tensor, Tensor]:
+    """Cosines and sines, each (positions, 1, head_dim / 2). Cheap enough that no buffer has to hold them."""
+    exponents = torch.arange(0, shape.head_dim, 2, device=positions.device, dtype=torch.float32) / shape.head_dim
+    frequencies = 1.0 / shape.rope_theta**exponents
+    if shape.rope_scaling_factor != 1:
+        turns = frequencies * (ORIGINAL_CONTEXT / (2 * math.pi))
+        spared = ((turns - LOW_FREQUENCY_TURNS) / (HIGH_FREQUENCY_TURNS - LOW_FREQUENCY_TURNS)).clamp(0, 1)
+        frequencies = torch.lerp(frequencies / shape.rope_scaling_factor, frequencies, spared)
+    angles = positions[:, None, None] * frequencies
+    return angles.cos(), angles.sin()
+
+
+def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Turn (batch, positions, heads, head_dim), in float32."""
+    first, second = heads.chunk(2, dim=-1)
+    turned = first * cos - second * sin, second * cos + first * sin
+    return torch.cat([half.to(heads.dtype) for half in turned], dim=-1)

@@ -1,0 +1,1 @@
+"""Optimizers, their groups, and the schedule."""

@@ -1,0 +1,45 @@
+"""One collective a step gives the global loss, the gradient's norm, and what the update is to do about them."""
+
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from torchtitan_mini import device as devices
+from torchtitan_mini.compiler import Compiler
+
+
+class Verdict(NamedTuple):
+    """Scalar tensors, equal on all ranks. They stay on the device, so that the host need not wait."""
+
+    loss_sum: Tensor
+    grad_norm: Tensor
+    divisor: Tensor
+    """What clipping divides the gradients by: at least 1."""
+    non_finite: Tensor
+    """1.0 if the step must be skipped, else 0.0."""
+
+
+class Clipper:
+    def __init__(self, max_norm: float, compiler: Compiler | None) -> None:
+        self.max_norm = max_norm
+        self._sum_locally = compiler(_sum_locally) if compiler else _sum_locally
+        self._judge = compiler(_judge) if compiler else _judge
+
+    def __call__(self, shards: list[Tensor], copies: Tensor, loss_share: Tensor) -> Verdict:
+        """`copies` counts the ranks that hold each shard. `loss_share` sums, over all ranks, to the loss."""
+        sums = self._sum_locally(shards, copies, loss_share)
+        dist.all_reduce(sums)
+        return Verdict(*self._judge(sums, self.max_norm))
+
+
+def _sum_locally(shards: list[Tensor], copies: Tensor, loss_share: Tensor) -> Tensor:
+    return torch.stack([loss_share, (devices.norms(shards).square() / copies).sum()])
+
+
+def _judge(sums: Tensor, max_norm: float) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    norm = sums[1].sqrt()
+    # The 1e-6 is that of torch's clip_grad_norm_.
+    divisor = ((norm + 1e-6) / max_norm).clamp(min=1) if max_norm else torch.ones_like(norm)
+    return sums[0].clone(), norm, divisor, (~sums.isfinite().all()).float()

@@ -1,0 +1,54 @@
+"""Parameter groups: which parameters get which rate and decay."""
+
+import math
+import re
+from dataclasses import dataclass, field
+
+from torch import nn
+
+from torchtitan_mini.config.schema import OptimizerConfig
+from torchtitan_mini.errors import UserError, refuse
+
+REST = "(the rest)"
+
+
+@dataclass(frozen=True)
+class Group:
+    pattern: str
+    lr: float
+    weight_decay: float
+    parameters: list[nn.Parameter] = field(default_factory=list)
+
+
+def batch_scale(config: OptimizerConfig, global_batch_size: int | None) -> float:
+    if config.base_batch_size is None:
+        return 1.0
+    if global_batch_size is None:
+        raise UserError("optimizer.base_batch_size: needs global_batch_size, to scale the rates to")
+    ratio = global_batch_size / config.base_batch_size
+    return ratio if config.lr_scaling == "linear" else math.sqrt(ratio)
+
+
+def assign_groups(module: nn.Module, config: OptimizerConfig, scale: float = 1.0) -> list[Group]:
+    written = [
+        Group(
+            group.pattern,
+            scale * (config.lr if group.lr is None else group.lr),
+            config.weight_decay if group.weight_decay is None else group.weight_decay,
+        )
+        for group in config.param_groups
+    ]
+    rest = Group(REST, scale * config.lr, config.weight_decay)
+    trainable = {name: parameter for name, parameter in module.named_parameters() if parameter.requires_grad}
+    for name, parameter in trainable.items():
+        next((group for group in written if re.search(group.pattern, name)), rest).parameters.append(parameter)
+    refuse(_why_empty(index, group, list(trainable)) for index, group in enumerate(written) if not group.parameters)
+    return [group for group in [*written, rest] if group.parameters]
+
+
+def _why_empty(index: int, group: Group, names: list[str]) -> str:
+    place = f"optimizer.param_groups[{index}].pattern: {group.pattern!r}"
+    if any(re.search(group.pattern, name) for name in names):
+        return f"{place} matches only parameters that an earlier group has taken"
+    kinds = dict.fromkeys(re.sub(r"\.\d+\.", ".N.", name) for name in names)
+    return f"{place} matches no parameter. The names are {', '.join(kinds)}"

@@ -1,0 +1,83 @@
+"""Muon: momentum, orthogonalised a whole logical matrix at a time, however that is stored and sharded."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from pydantic import PositiveInt, ValidationError
+from torch import Tensor
+
+from torchtitan_mini.config.schema import Beta, OptimizerConfig, Section
+from torchtitan_mini.errors import UserError
+from torchtitan_mini.model.fused import FusedLinear
+from torchtitan_mini.parallel.exchange import transform_whole
+from torchtitan_mini.parallel.shards import local
+
+# Keller Jordan's quintic Newton-Schulz iteration, with the coefficients that torch.optim.Muon uses too.
+A, B, C = 3.4445, -4.7750, 2.0315
+# The root mean square of a typical AdamW update (Liu et al., "Muon is Scalable for LLM Training").
+ADAMW_UPDATE_SIZE = 0.2
+
+
+class MuonOptions(Section):
+    momentum: Beta = 0.95
+    nesterov: bool = True
+    ns_steps: PositiveInt = 5
+
+
+def muon_options(config: OptimizerConfig) -> MuonOptions:
+    try:
+        return MuonOptions(**config.kwargs)
+    except ValidationError as error:
+        known = ", ".join(MuonOptions.model_fields)
+        problems = [f"optimizer.kwargs.{e['loc'][0]}: {e['msg']}. Muon takes {known}" for e in error.errors()]
+        raise UserError(*problems) from None
+
+
+class Muon(torch.optim.Optimizer):
+    def __init__(
+        self,
+        groups: list[dict[str, Any]],
+        options: MuonOptions,
+        fused: dict[Tensor, FusedLinear],
+        compute_dtype: torch.dtype,
+    ) -> None:
+        super().__init__(groups, {})
+        self.options, self.fused, self.compute_dtype = options, fused, compute_dtype
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                self.state[parameter] = {"momentum_buffer": torch.zeros_like(parameter)}
+
+    @torch.no_grad()
+    def step(self, closure: Callable[[], float] | None = None) -> Any:
+        group_of = {p: group for group in self.param_groups for p in group["params"] if p.grad is not None}
+        for parameter, update in transform_whole(list(group_of), self._momentum, self._orthogonalize_parts):
+            lr, weight_decay = group_of[parameter]["lr"], group_of[parameter]["weight_decay"]
+            local(parameter).mul_(1 - lr * weight_decay).add_(update, alpha=-lr)
+
+    def _momentum(self, parameter: Tensor) -> Tensor:
+        assert parameter.grad is not None
+        gradient, beta = local(parameter.grad), self.options.momentum
+        average = local(self.state[parameter]["momentum_buffer"]).lerp_(gradient, 1 - beta)
+        return (gradient.lerp(average, beta) if self.options.nesterov else average).to(self.compute_dtype)
+
+    def _orthogonalize_parts(self, parameter: Tensor, whole: Tensor) -> None:
+        parts = self.fused[parameter].split_weight(whole).values() if parameter in self.fused else [whole]
+        for part in parts:
+            matrix = part.flatten(0, -2)
+            # An orthogonal matrix's entries have a root mean square of 1 / sqrt(its longer side).
+            scale = ADAMW_UPDATE_SIZE * math.sqrt(max(matrix.shape))
+            part.copy_((orthogonalize(matrix, self.options.ns_steps) * scale).reshape(part.shape))
+
+
+def orthogonalize(matrix: Tensor, steps: int) -> Tensor:
+    """Push all singular values towards 1, and keep the singular vectors."""
+    if matrix.shape[0] > matrix.shape[1]:
+        return orthogonalize(matrix.T, steps).T
+    size = torch.linalg.vector_norm(matrix, dim=-1, dtype=torch.float32).square().sum().sqrt()
+    x = matrix / size.clamp(min=1e-7)
+    for _ in range(steps):
+        gram = x @ x.T
+        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=B, alpha=C), x, beta=A)
+    return x

@@ -1,0 +1,142 @@
+"""The optimizers of a sharded model: built from a config, or a user's own, checked."""
+
+import logging
+import math
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from torchtitan_mini.config.checks import optimizer_problems
+from torchtitan_mini.config.schema import OptimizerConfig
+from torchtitan_mini.errors import UserError, refuse
+from torchtitan_mini.model.fused import FusedLinear
+from torchtitan_mini.optim.adam import build_adam
+from torchtitan_mini.optim.factory import call_factory
+from torchtitan_mini.optim.groups import Group, assign_groups, batch_scale
+from torchtitan_mini.optim.muon import Muon, muon_options
+from torchtitan_mini.parallel.fsdp import ShardedModel
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Optimizers:
+    model: ShardedModel
+    members: list[Optimizer]
+    """Together they hold each trainable parameter once. In backward, each holds one."""
+    peak_rates: list[list[float]]
+    """By member and group. Plain floats, so that no scheduled rate can alias them."""
+    lr: float
+    """The peak of the rate that is logged."""
+    config: OptimizerConfig | None = None
+    """None for adopted optimizers."""
+
+    @property
+    def in_backward(self) -> bool:
+        return self.config is not None and self.config.early_step_in_backward
+
+
+def build_optimizers(
+    model: ShardedModel, config: OptimizerConfig, *, global_batch_size: int | None = None
+) -> Optimizers:
+    """`global_batch_size` is needed only to scale the rates from `config.base_batch_size`."""
+    _require_sharded(model)
+    refuse(optimizer_problems(config))
+    scale = batch_scale(config, global_batch_size)
+    groups = assign_groups(model.module, config, scale)
+    shares = [groups]
+    if config.early_step_in_backward:
+        shares = [[replace(group, parameters=[parameter])] for group in groups for parameter in group.parameters]
+    members = [member for share in shares for member in _build_members(model, share, config)]
+    refuse(coverage_problems(model, members, f"optimizer.name: {config.name}"))
+
+    if config.base_batch_size is not None:
+        batches = f"global batch {global_batch_size} over base batch {config.base_batch_size}"
+        log.info(f"Rates are multiplied by {scale:g}: {batches}, {config.lr_scaling}")
+    _log_groups(groups, members)
+    return Optimizers(model, members, _own_rates(members), config.lr * scale, config)
+
+
+def adopt_optimizers(model: ShardedModel, *optimizers: Optimizer) -> Optimizers:
+    """Take torch optimizers that were built on the sharded model. Their present rates become the peak rates."""
+    _require_sharded(model)
+    members = list(optimizers)
+    refuse(coverage_problems(model, members, "The optimizer"))
+    rates = _own_rates(members)
+    return Optimizers(model, members, rates, rates[0][0])
+
+
+def coverage_problems(model: ShardedModel, members: list[Optimizer], who: str) -> Iterator[str]:
+    names: dict[Tensor, str] = {parameter: name for name, parameter in model.module.named_parameters()}
+    held = Counter(parameter for group in _all_groups(members) for parameter in group["params"])
+    if strangers := [parameter for parameter in held if parameter not in names]:
+        yield (
+            f"{who} holds {len(strangers)} parameters that are not the model's present ones, and would train nothing "
+            "with them. Sharding replaces every parameter: build the optimizer after it, on the same model"
+        )
+    elif left_out := [name for parameter, name in names.items() if parameter.requires_grad and parameter not in held]:
+        more = f" and {len(left_out) - 3} more" if len(left_out) > 3 else ""
+        yield f"{who} leaves out the trainable {', '.join(left_out[:3])}{more}"
+    elif twice := [names[parameter] for parameter, count in held.items() if count > 1]:
+        yield f"{who} would update {twice[0]} twice"
+
+
+def _require_sharded(model: object) -> None:
+    if not isinstance(model, ShardedModel):
+        raise UserError(f"Optimizers take the result of shard_module or build_model, not a {type(model).__name__}")
+
+
+def _build_members(model: ShardedModel, groups: list[Group], config: OptimizerConfig) -> Iterator[Optimizer]:
+    if ":" in config.name:
+        yield call_factory(_for_torch(groups), config)
+        return
+    if config.name == "Muon":
+        matrices = {parameter for block in model.blocks for parameter in block.parameters() if parameter.ndim == 2}
+        if not matrices:
+            raise UserError("optimizer.name: Muon trains the matrices of the blocks, and this model names none")
+        fused: dict[Tensor, FusedLinear] = {m.weight: m for m in model.module.modules() if isinstance(m, FusedLinear)}
+        if for_muon := _for_torch([replace(g, parameters=[p for p in g.parameters if p in matrices]) for g in groups]):
+            yield Muon(for_muon, muon_options(config), fused, model.compute_dtype)
+        groups = [replace(g, parameters=[p for p in g.parameters if p not in matrices]) for g in groups]
+    if for_adam := _for_torch(groups):
+        yield build_adam(for_adam, config)
+
+
+def _for_torch(groups: list[Group]) -> list[dict[str, Any]]:
+    return [{"params": list(g.parameters), "lr": g.lr, "weight_decay": g.weight_decay} for g in groups if g.parameters]
+
+
+def _all_groups(members: list[Optimizer]) -> list[dict[str, Any]]:
+    return [group for member in members for group in member.param_groups]
+
+
+def _own_rates(members: list[Optimizer]) -> list[list[float]]:
+    """Read the rates, and give each group a tensor of its own: torch lets all share the optimizer's default."""
+    for group in _all_groups(members):
+        if "initial_lr" in group:
+            raise UserError("The optimizer already has a torch scheduler, whose rates the schedule would overwrite")
+        rate = group.get("lr")
+        if rate is None or not (math.isfinite(rate) and rate >= 0):
+            raise UserError(f"optimizer: every group's lr should be finite and not negative, but one is {rate}")
+        if isinstance(rate, Tensor):
+            group["lr"] = rate.detach().clone()
+    return [[float(group["lr"]) for group in member.param_groups] for member in members]
+
+
+def _log_groups(groups: list[Group], members: list[Optimizer]) -> None:
+    """From the optimizers themselves, since a factory may have changed what it was given."""
+    patterns = {parameter: group.pattern for group in groups for parameter in group.parameters}
+    sizes: Counter[tuple[str, str, float, float]] = Counter()
+    for member in members:
+        for group in member.param_groups:
+            for parameter in group["params"]:
+                row = patterns.get(parameter, "(frozen)"), type(member).__name__
+                sizes[*row, float(group.get("lr") or 0), group.get("weight_decay", 0)] += parameter.numel()
+    width = max(len(pattern) for pattern in ["pattern", *patterns.values()])
+    log.info(f"  {'pattern':{width}}  {'optimizer':9}  {'parameters':>15}  {'rate':>9}  decay")
+    for (pattern, name, lr, decay), size in sizes.items():
+        log.info(f"  {pattern:{width}}  {name:9}  {size:15,}  {lr:9.3g}  {decay:g}")

@@ -1,0 +1,58 @@
+"""The rate as a pure function of the step. Nothing is stored, so nothing can be restored wrongly."""
+
+import math
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from torchtitan_mini.config.schema import ScheduleConfig
+from torchtitan_mini.errors import UserError
+from torchtitan_mini.optim.optimizers import Optimizers
+
+DECAYS = {
+    "linear": lambda progress: 1 - progress,
+    "sqrt": lambda progress: 1 - math.sqrt(progress),
+    "cosine": lambda progress: (1 + math.cos(math.pi * progress)) / 2,
+}
+
+
+def rate_factor(config: ScheduleConfig, steps: int, step: int) -> float:
+    """The share of the peak rate at `step`, counted from 1, in a run of `steps`."""
+    total = config.total_steps or steps
+    step, warmup = min(step, total), min(config.warmup_steps, total)
+    if step <= warmup:
+        start = config.warmup_start_factor
+        return step / warmup if start is None else start + (1 - start) * (step - 1) / warmup
+    decay = total - warmup if config.decay_ratio is None else min(round(total * config.decay_ratio), total - warmup)
+    last_at_peak = total + 1 - decay
+    if step <= last_at_peak:
+        return 1.0
+    floor = config.min_lr_factor
+    return floor + (1 - floor) * DECAYS[config.decay_type]((step - last_at_peak) / decay)
+
+
+@dataclass(frozen=True)
+class Schedule:
+    optimizers: Optimizers
+    config: ScheduleConfig
+    steps: int
+
+    def apply(self, step: int) -> float:
+        """Set every group's rate for `step`, and return the one to log."""
+        if step < 1:
+            raise UserError(f"Steps count from 1, so there is no step {step}")
+        factor = rate_factor(self.config, self.steps, step)
+        for member, peaks in zip(self.optimizers.members, self.optimizers.peak_rates, strict=True):
+            for group, peak in zip(member.param_groups, peaks, strict=True):
+                if isinstance(group["lr"], Tensor):
+                    group["lr"].fill_(peak * factor)
+                else:
+                    group["lr"] = peak * factor
+        return self.optimizers.lr * factor
+
+
+def build_schedule(optimizers: Optimizers, config: ScheduleConfig, steps: int) -> Schedule:
+    if not isinstance(optimizers, Optimizers):
+        kind = type(optimizers).__name__
+        raise UserError(f"A schedule takes the result of build_optimizers or adopt_optimizers, not a {kind}")
+    return Schedule(optimizers, config, steps)

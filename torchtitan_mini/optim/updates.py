@@ -1,0 +1,45 @@
+"""Clip and step one torch optimizer. `optimizer.step` itself is never replaced."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from torchtitan_mini.optim.clipping import Verdict
+from torchtitan_mini.parallel.shards import local
+
+Update = Callable[[Verdict | None], None]
+"""Without a verdict, as in the backward pass, it neither clips nor skips."""
+
+
+def gradients(group: dict[str, Any]) -> dict[Tensor, Tensor]:
+    """The local shard of each gradient that exists, by parameter."""
+    return {parameter: local(parameter.grad) for parameter in group["params"] if parameter.grad is not None}
+
+
+def is_fused_adam(optimizer: Optimizer) -> bool:
+    """Not a subclass, whose own step might not look at `grad_scale`."""
+    is_adam = type(optimizer) in (torch.optim.Adam, torch.optim.AdamW)
+    return is_adam and all(group["fused"] for group in optimizer.param_groups)
+
+
+def eager_update(optimizer: Optimizer, clips: bool) -> Update:
+    def in_kernel(verdict: Verdict | None) -> None:
+        # The attributes through which GradScaler has the fused kernel divide and skip, with no host sync.
+        if verdict is not None:
+            vars(optimizer).update(grad_scale=verdict.divisor if clips else None, found_inf=verdict.non_finite)
+        optimizer.step()
+        vars(optimizer).update(grad_scale=None, found_inf=None)
+
+    def from_host(verdict: Verdict | None) -> None:
+        if verdict is not None and verdict.non_finite.item():
+            return
+        if verdict is not None and clips:
+            for group in optimizer.param_groups:
+                for gradient in gradients(group).values():
+                    gradient.div_(verdict.divisor)
+        optimizer.step()
+
+    return in_kernel if is_fused_adam(optimizer) else from_host

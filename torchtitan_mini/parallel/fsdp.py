@@ -1,0 +1,62 @@
+"""FSDP2. Every layout goes through it, one rank included, so that all get the same mixed precision."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+
+from torchtitan_mini import device as devices
+
+
+@dataclass(frozen=True)
+class ShardedModel:
+    """A module whose parameters are final. Optimizers are built from this, and from nothing else."""
+
+    module: nn.Module
+    blocks: Sequence[nn.Module]
+    mesh: DeviceMesh
+    device: torch.device
+    compute_dtype: torch.dtype
+
+
+def apply_fsdp(
+    module: nn.Module,
+    units: Sequence[nn.Module],
+    mesh: DeviceMesh,
+    compute_dtype: torch.dtype,
+    *,
+    stay_gathered: Collection[nn.Module] = (),
+    cpu_offload: bool = False,
+    cast_inputs: bool = False,
+) -> None:
+    """Shard each unit on its own, and what they leave with `module`. Gradients are summed, never averaged."""
+    data_mesh = mesh["replicate", "shard"] if mesh["replicate"].size() > 1 else mesh["shard"]
+    pin = devices.is_gpu(torch.device(mesh.device_type))
+    for unit in [*units, module]:
+        sharded = fully_shard(
+            unit,
+            mesh=data_mesh,
+            reshard_after_forward=unit not in stay_gathered,
+            mp_policy=MixedPrecisionPolicy(compute_dtype, torch.float32, cast_forward_inputs=cast_inputs),
+            offload_policy=CPUOffloadPolicy(pin_memory=pin) if cpu_offload else OffloadPolicy(),
+        )
+        # The step divides the loss once, by the global number of targets. gloo can only sum.
+        sharded.set_force_sum_reduction_for_comms(True)
+        if data_mesh.size() > 1:
+            sharded.set_gradient_divide_factor(1.0)
+
+
+def sum_over_replicas(module: nn.Module, enabled: bool) -> None:
+    """Replicas meet only after the last micro-batch. Shards meet after each, or all would hold all gradients."""
+    assert isinstance(module, FSDPModule)
+    module.set_requires_all_reduce(enabled)
+
+
+def reshard(module: nn.Module) -> None:
+    """Free the gathered weights that a forward pass has kept for a backward pass that will not come."""
+    for unit in module.modules():
+        if isinstance(unit, FSDPModule):
+            unit.reshard()

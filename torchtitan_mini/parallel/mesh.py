@@ -1,0 +1,70 @@
+"""The process group, and the one named mesh over it."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from torchtitan_mini import device as devices
+from torchtitan_mini.config.schema import CommConfig
+from torchtitan_mini.errors import UserError
+from torchtitan_mini.parallel.layout import Layout
+
+
+@contextmanager
+def process_group(timeout_seconds: int = 300, cpu_offload: bool = False) -> Iterator[torch.device]:
+    """Join torchrun's ranks, or without torchrun form a group of one. Gives this rank's device."""
+    device = devices.local_device()
+    devices.activate(device)
+    backend, timeout = devices.backend(device, cpu_offload), timedelta(seconds=timeout_seconds)
+    if "RANK" in os.environ:
+        dist.init_process_group(backend, timeout=timeout)
+    else:
+        dist.init_process_group(backend, timeout=timeout, store=dist.HashStore(), rank=0, world_size=1)
+    yield device
+    # Not after an error: it would wait for ranks that are waiting for this one.
+    dist.destroy_process_group()
+
+
+def record_collectives(config: CommConfig, dump_folder: Path) -> None:
+    """Have NCCL's flight recorder write its last collectives on a timeout. It reads these as the group starts."""
+    os.environ["TORCH_FR_BUFFER_SIZE"] = str(config.trace_buf_size)
+    if config.trace_buf_size and devices.gpu_count():
+        folder = dump_folder / config.save_traces_folder
+        folder.mkdir(parents=True, exist_ok=True)
+        os.environ["TORCH_NCCL_DUMP_ON_TIMEOUT"] = "1"
+        os.environ["TORCH_FR_DUMP_TEMP_FILE"] = str(folder / config.save_traces_file_prefix)
+
+
+def build_mesh(layout: Layout, device: torch.device) -> DeviceMesh:
+    """A mesh with the dimensions `replicate`, `shard` and `tensor`."""
+    if layout.world_size != dist.get_world_size():
+        raise UserError(f"{layout} is {layout.world_size} ranks, but the job has {dist.get_world_size()}")
+    degrees = asdict(layout)
+    return init_device_mesh(device.type, tuple(degrees.values()), mesh_dim_names=tuple(degrees))
+
+
+def data_rank(mesh: DeviceMesh) -> int:
+    """Which part of a global batch this rank reads. Tensor-parallel ranks read the same."""
+    return mesh.get_local_rank("replicate") * mesh["shard"].size() + mesh.get_local_rank("shard")
+
+
+def sum_over_data_ranks(value: torch.Tensor, mesh: DeviceMesh) -> torch.Tensor:
+    """The float64 sum of a value on which tensor-parallel ranks agree."""
+    total = value.to(torch.float64, copy=True)
+    dist.all_reduce(total)
+    return total / mesh["tensor"].size()
+
+
+def set_timeout(mesh: DeviceMesh, seconds: int) -> None:
+    # A rank that is still on its first step must not meet the shorter limit of one that is done.
+    sum_over_data_ranks(torch.zeros((), device=mesh.device_type), mesh).item()
+    for group in [None, *mesh.get_all_groups()]:
+        # torch has no public way to change a group's timeout.
+        dist.distributed_c10d._set_pg_timeout(timedelta(seconds=seconds), group)

@@ -1,0 +1,48 @@
+"""Which part of a parameter each rank stores. A parameter's mesh always spans all ranks."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's part. It shares the storage, and is outside autograd."""
+    with torch.no_grad():
+        return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
+
+
+def shard_box(tensor: Tensor, rank: int) -> tuple[slice, ...]:
+    """Where a rank's part lies in the whole."""
+    box = [slice(0, size) for size in tensor.shape]
+    # Innermost first: FSDP shards what tensor parallelism has left to a rank.
+    for dim, ranks, index in reversed(_splits(tensor, rank)):
+        if dim is not None:
+            start, stop = box[dim].start, box[dim].stop
+            size = math.ceil((stop - start) / ranks)
+            first = min(start + size * index, stop)
+            box[dim] = slice(first, min(first + size, stop))
+    return tuple(box)
+
+
+def own_shard(tensor: Tensor) -> tuple[Tensor, tuple[slice, ...]]:
+    return local(tensor), shard_box(tensor, torch.distributed.get_rank())
+
+
+def copies(tensor: Tensor) -> int:
+    """How many ranks store each element."""
+    return math.prod(ranks for dim, ranks, _ in _splits(tensor, 0) if dim is None)
+
+
+def holds_first_copy(tensor: Tensor, rank: int) -> bool:
+    return all(index == 0 for dim, _, index in _splits(tensor, rank) if dim is None)
+
+
+def _splits(tensor: Tensor, rank: int) -> list[tuple[int | None, int, int]]:
+    """For each mesh dimension: the tensor's dimension that it splits, if any, its size, and the rank's index."""
+    assert isinstance(tensor, DTensor)
+    shape = tensor.device_mesh.shape
+    dims = [getattr(placement, "dim", None) for placement in tensor.placements]
+    return list(zip(dims, shape, map(int, np.unravel_index(rank, shape)), strict=True))

@@ -1,0 +1,72 @@
+"""Tensor parallelism, with the sequence split between the products and the vocabulary split in the loss."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_module, distribute_tensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+from torchtitan_mini.model.llama import Llama
+from torchtitan_mini.model.loss import ChunkedLoss
+
+SEQUENCE = Shard(1)
+
+
+def apply_tensor_parallel(model: Llama, mesh: DeviceMesh, loss: ChunkedLoss) -> None:
+    # The residual stream stays a DTensor. As a plain tensor, it loses the embedding's gradient under compile.
+    into_stream = RowwiseParallel(output_layouts=SEQUENCE, use_local_output=False)
+    from_stream = ColwiseParallel(input_layouts=SEQUENCE)
+    plan = {
+        "tok_embeddings": RowwiseParallel(input_layouts=Replicate(), output_layouts=SEQUENCE, use_local_output=False),
+        "layers.*.attention.wqkv": from_stream,
+        "layers.*.attention.wo": into_stream,
+        "layers.*.feed_forward.w13": from_stream,
+        "layers.*.feed_forward.w2": into_stream,
+    }
+    parallelize_module(model, mesh, plan, src_data_rank=None)
+
+    if model.output.weight is not None:
+        model.output.weight = nn.Parameter(distribute_tensor(model.output.weight, mesh, [Shard(0)], src_data_rank=None))
+    rows_per_rank = -(-model.shape.vocab_size // mesh.size())
+    model.output.loss = _VocabularyParallelLoss(loss, mesh, rows_per_rank * mesh.get_local_rank())
+
+    for name, module in model.named_modules():
+        if any(not isinstance(parameter, DTensor) for parameter in module.parameters(recurse=False)):
+            _replicate(name, module, mesh)
+
+
+def _replicate(name: str, module: nn.Module, mesh: DeviceMesh) -> None:
+    """Give each rank a copy of a norm, or of a layer that the plan does not name, and sum their gradients."""
+    if any(module.children()):
+        raise NotImplementedError(f"The parameters of {name or 'the model'} need a place in the plan of {__name__}")
+    # Inside attention or the feed-forward layer, a rank has its own heads or columns as a plain tensor.
+    sees_plain_tensors = ".attention." in name or ".feed_forward." in name
+
+    def mark_as_own_part(_: nn.Module, inputs: tuple[Tensor, ...], mesh: DeviceMesh) -> Any:
+        return tuple(x if isinstance(x, DTensor) else DTensor.from_local(x, mesh, [Shard(0)]) for x in inputs)
+
+    if sees_plain_tensors:
+        distribute_module(module, mesh, input_fn=mark_as_own_part, output_fn=lambda _, y, mesh: y.to_local())
+    else:
+        distribute_module(module, mesh)
+
+
+class _VocabularyParallelLoss:
+    def __init__(self, loss: ChunkedLoss, mesh: DeviceMesh, first_id: int) -> None:
+        self.group = mesh.get_group()
+        self.loss = replace(loss, first_id=first_id, combine=self._combine)
+
+    def __call__(self, hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
+        assert isinstance(hidden, DTensor) and isinstance(weight, DTensor)
+        whole_sequence = hidden.redistribute(placements=[Replicate()]).to_local(grad_placements=[Partial()])
+        return self.loss(whole_sequence, weight.to_local(), labels)
+
+    def _combine(self, scores: Tensor) -> Tensor:
+        parts = [torch.empty_like(scores) for _ in range(self.group.size())]
+        dist.all_gather(parts, scores, group=self.group)
+        log_totals, picked = torch.stack(parts, dim=1)
+        return torch.stack([log_totals.logsumexp(0), picked.sum(0)])

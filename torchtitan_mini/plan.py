@@ -1,0 +1,92 @@
+"""From a config and a number of ranks to a frozen plan of the run, with every problem found on the way."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from torchtitan_mini.config.checks import config_problems
+from torchtitan_mini.config.schema import Config, Source
+from torchtitan_mini.errors import UserError, refuse
+from torchtitan_mini.model.flavors import ModelShape, model_shape
+from torchtitan_mini.parallel.layout import Layout, resolve_layout, tensor_parallel_problems
+
+T = TypeVar("T")
+
+BYTES_VOCAB_SIZE = 257
+
+
+@dataclass(frozen=True)
+class Plan:
+    config: Config
+    layout: Layout
+    shape: ModelShape
+    global_batch_size: int
+
+    @property
+    def accumulation(self) -> int:
+        return self.global_batch_size // (self.config.training.local_batch_size * self.layout.data_parallel)
+
+    @property
+    def tokens_per_step(self) -> int:
+        return self.global_batch_size * self.config.training.seq_len
+
+    @property
+    def dump_folder(self) -> Path:
+        return Path(self.config.job.dump_folder).expanduser()
+
+
+def resolve(config: Config, world_size: int, tokenizer_vocab_size: int = BYTES_VOCAB_SIZE) -> Plan:
+    problems: list[str] = []
+    layout, shape = resolve_parts(config, world_size, tokenizer_vocab_size, problems)
+    refuse(problems)
+    assert layout and shape
+    return Plan(config, layout, shape, global_batch_size(config, layout))
+
+
+def resolve_parts(
+    config: Config, world_size: int, tokenizer_vocab_size: int, problems: list[str]
+) -> tuple[Layout | None, ModelShape | None]:
+    """What can be resolved despite the problems, so that further checks can add theirs."""
+    problems += config_problems(config)
+    layout = attempt(problems, resolve_layout, config.parallelism, world_size)
+    shape = attempt(problems, model_shape, config.model, tokenizer_vocab_size)
+    if shape:
+        problems += tensor_parallel_problems(config.parallelism.tensor_parallel_degree, shape, config.training.seq_len)
+    if layout:
+        problems += _batch_problems(config, layout)
+    return layout, shape
+
+
+def attempt(problems: list[str], function: Callable[..., T], *arguments: Any) -> T | None:
+    try:
+        return function(*arguments)
+    except UserError as error:
+        problems += error.problems
+        return None
+
+
+def global_batch_size(config: Config, layout: Layout) -> int:
+    return config.training.global_batch_size or config.training.local_batch_size * layout.data_parallel
+
+
+def validation_source(config: Config) -> Source:
+    written = config.validation.model_dump(include=set(Source.model_fields), exclude_none=True)
+    if "dataset_path" in written and written["dataset"] == type(config.validation)().dataset:
+        del written["dataset"]
+    return Source(**({"text_column": config.training.text_column} | written))
+
+
+def _batch_problems(config: Config, layout: Layout) -> Iterator[str]:
+    local, total = config.training.local_batch_size, global_batch_size(config, layout)
+    at_once = local * layout.data_parallel
+    if total % at_once:
+        yield (
+            f"training.global_batch_size: {total} is no multiple of {at_once}, which is training.local_batch_size "
+            f"{local} x the data-parallel degree {layout.data_parallel}"
+        )
+    elif total > at_once and config.optimizer.early_step_in_backward:
+        yield (
+            "optimizer.early_step_in_backward: cannot accumulate, but training.global_batch_size "
+            f"{total} takes {total // at_once} micro-batches. Raise training.local_batch_size, or turn this off"
+        )

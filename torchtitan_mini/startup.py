@@ -1,0 +1,81 @@
+"""What a run says of itself before its first step."""
+
+import logging
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from torchtitan_mini import device as devices
+from torchtitan_mini.config.checks import idle_keys
+from torchtitan_mini.config.load import to_toml
+from torchtitan_mini.config.schema import Config
+from torchtitan_mini.model.llama import meta_llama
+from torchtitan_mini.model.size import flops_per_token, parameter_count
+from torchtitan_mini.plan import Plan
+from torchtitan_mini.preflight import Job
+
+log = logging.getLogger(__name__)
+
+PATH_KEYS = ("dump_folder", "dataset_path", "tokenizer_path", "initial_load_path")
+
+
+def resolved_toml(plan: Plan) -> str:
+    """A config that repeats the run from any directory, and on another number of ranks."""
+    values = _with_absolute_paths(plan.config.model_dump())
+    values["training"]["global_batch_size"] = plan.global_batch_size
+    return to_toml(Config.model_validate(values))
+
+
+def announce(job: Job, device: torch.device) -> None:
+    plan, config, layout = job.plan, job.plan.config, job.plan.layout
+    llama, training = meta_llama(plan.shape), config.training
+    dtype = devices.compute_dtype(training.mixed_precision_param, device)
+    log.info(f"Starting {config.job.description} from {config.job.config_file}, writing to {plan.dump_folder}")
+    if config.job.print_config:
+        log.info(f"Config:\n{resolved_toml(plan)}")
+    log.info(
+        f"Model: {config.model.name} {config.model.flavor}, {parameter_count(llama):,} parameters, "
+        f"{flops_per_token(llama, training.seq_len):,} FLOPs a token, {plan.shape}"
+    )
+    log.info(
+        f"Mesh: replicate {layout.replicate} x shard {layout.shard} x tensor {layout.tensor} "
+        f"on {devices.name(device)}, computing in {str(dtype).removeprefix('torch.')}"
+    )
+    log.info(
+        f"Batch: local {training.local_batch_size} x data-parallel {layout.data_parallel} x accumulation "
+        f"{plan.accumulation} = {plan.global_batch_size} sequences of {training.seq_len}, or "
+        f"{plan.tokens_per_step:,} tokens a step, for {training.steps:,} steps"
+    )
+    for note in [*idle_keys(config), *_notes(job, device, dtype)]:
+        log.warning(note)
+
+
+def _notes(job: Job, device: torch.device, dtype: torch.dtype) -> Iterator[str]:
+    config = job.plan.config
+    if dtype == torch.bfloat16 and not devices.has_bfloat16(device):
+        yield f"This {devices.name(device)} only emulates bfloat16: a step can take 10 to 100 times float32's time"
+    if config.training.enable_cpu_offload and not devices.is_gpu(device):
+        yield "training.enable_cpu_offload saves nothing without a GPU"
+    if job.tokenizer is None and (config.model.tokenizer_path or config.model.eos_id is not None):
+        yield "No effect while all data is token files: model.tokenizer_path, model.eos_id"
+    schedule = config.lr_scheduler
+    total = schedule.total_steps or config.training.steps
+    if schedule.warmup_steps > total:
+        yield f"lr_scheduler.warmup_steps {schedule.warmup_steps} is cut to the schedule's {total} steps"
+    elif schedule.decay_ratio and round(total * schedule.decay_ratio) > total - schedule.warmup_steps:
+        yield f"lr_scheduler.decay_ratio {schedule.decay_ratio} is cut to the steps that the warm-up leaves"
+
+
+def _with_absolute_paths(value: Any, key: str = "") -> Any:
+    if isinstance(value, dict) and key != "kwargs":
+        return {name: _with_absolute_paths(inner, name) for name, inner in value.items()}
+    if isinstance(value, list):
+        return [_with_absolute_paths(inner) for inner in value]
+    if key in PATH_KEYS and value:
+        path = os.path.expanduser(value)
+        # A tokenizer or first weights may also be a name on the hub.
+        if key in ("dump_folder", "dataset_path") or (value != "bytes" and os.path.exists(path)):
+            return os.path.abspath(path)
+    return value

@@ -1,0 +1,120 @@
+"""One training step: forward, backward, clip, update."""
+
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchtitan_mini import device as devices
+from torchtitan_mini.compiler import compiler_for
+from torchtitan_mini.config.schema import CompileConfig
+from torchtitan_mini.errors import UserError, refuse
+from torchtitan_mini.model.loss import IGNORED_LABEL
+from torchtitan_mini.optim.clipping import Clipper
+from torchtitan_mini.optim.optimizers import coverage_problems
+from torchtitan_mini.optim.path import choose_updates
+from torchtitan_mini.optim.schedule import Schedule
+from torchtitan_mini.optim.updates import Update
+from torchtitan_mini.parallel.fsdp import ShardedModel, sum_over_replicas
+from torchtitan_mini.parallel.mesh import sum_over_data_ranks
+from torchtitan_mini.parallel.shards import copies, local
+
+log = logging.getLogger(__name__)
+
+MicroBatch = tuple[Tensor, Tensor]
+"""Inputs and labels. A label of -100 does not count."""
+
+
+class StepResult(NamedTuple):
+    """Global values, equal on all ranks. The tensors are scalars on the device: reading one waits for it."""
+
+    loss: Tensor
+    targets: Tensor
+    grad_norm: Tensor
+    non_finite: Tensor
+    lr: float
+
+
+class TrainStep:
+    def __init__(
+        self, schedule: Schedule, compile: CompileConfig, max_norm: float, loss_fn: Callable[..., Tensor] | None
+    ) -> None:
+        self.schedule, self.model, self._loss_fn = schedule, schedule.optimizers.model, loss_fn
+        optimizers, compiler = schedule.optimizers, compiler_for(compile, "optimizer")
+        self._parameters = [parameter for parameter in self.model.module.parameters() if parameter.requires_grad]
+        self._copies = torch.tensor([float(copies(p)) for p in self._parameters], device=self._parameters[0].device)
+        self._clipper = Clipper(max_norm, compiler)
+        self._updates, self.path = choose_updates(optimizers, max_norm > 0, compiler)
+        self._early_norms: dict[Tensor, Tensor] = {}
+        if optimizers.in_backward:
+            for member, update in zip(optimizers.members, self._updates, strict=True):
+                member.param_groups[0]["params"][0].register_post_accumulate_grad_hook(self._in_backward(update))
+            self._updates = []
+
+    def __call__(self, step: int, micro_batches: Sequence[MicroBatch]) -> StepResult:
+        """Take step number `step`, counted from 1, on this rank's part of the global batch."""
+        if self.schedule.optimizers.in_backward and len(micro_batches) > 1:
+            raise UserError("optimizer.early_step_in_backward: cannot accumulate. Give a step one micro-batch")
+        lr = self.schedule.apply(step)
+        loss_share, targets = self._backward(micro_batches)
+        verdict = self._clipper(self._gradient_shards(), self._copies, loss_share.to(self._copies.device))
+        for update in self._updates:
+            update(verdict)
+        for parameter in self._parameters:
+            parameter.grad = None
+        return StepResult(verdict.loss_sum, targets, verdict.grad_norm, verdict.non_finite, lr)
+
+    def _backward(self, micro_batches: Sequence[MicroBatch]) -> tuple[Tensor, Tensor]:
+        model = self.model
+        own_targets = torch.stack([(labels != IGNORED_LABEL).sum() for _, labels in micro_batches]).sum()
+        targets = sum_over_data_ranks(own_targets, model.mesh)
+        # Every loss is a sum, divided once by the global count: a mean of means would weigh tokens unequally.
+        divisor = targets.clamp(min=1).float()
+        loss_share = torch.zeros_like(divisor)
+        for number, (inputs, labels) in enumerate(micro_batches, start=1):
+            sum_over_replicas(model.module, number == len(micro_batches))
+            with devices.attention_kernels(model.device):
+                loss = self._summed_loss(inputs, labels) / divisor
+                loss.backward()
+            loss_share += loss.detach()
+        return loss_share / model.mesh["tensor"].size(), targets
+
+    def _summed_loss(self, inputs: Tensor, labels: Tensor) -> Tensor:
+        module = self.model.module
+        return self._loss_fn(module(inputs), labels) if self._loss_fn else module(inputs, labels)
+
+    def _gradient_shards(self) -> list[Tensor]:
+        """A gradient that the backward pass has used up is stood in for by its norm, and an absent one by 0."""
+        nothing = self._copies.new_zeros(1)
+        return [self._early_norms.pop(p, nothing) if p.grad is None else local(p.grad) for p in self._parameters]
+
+    def _in_backward(self, update: Update) -> Callable[[Any], None]:
+        def update_and_free(parameter: Any) -> None:
+            self._early_norms[parameter] = devices.norms([local(parameter.grad)])
+            update(None)
+            parameter.grad = None
+
+        return update_and_free
+
+
+def build_step(
+    model: ShardedModel,
+    schedule: Schedule,
+    compile: CompileConfig = CompileConfig(),  # noqa: B008 (frozen)
+    *,
+    max_norm: float = 1.0,
+    loss_fn: Callable[[Any, Tensor], Tensor] | None = None,
+) -> TrainStep:
+    """The loss, summed over the labels, is `loss_fn(module(inputs), labels)`, or else `module(inputs, labels)`."""
+    if not isinstance(schedule, Schedule):
+        raise UserError(f"A step takes the result of build_schedule, not a {type(schedule).__name__}")
+    refuse(coverage_problems(model, schedule.optimizers.members, "The optimizer"))
+    if not max_norm >= 0:
+        raise UserError(f"max_norm: should be positive, or 0 for no clipping, not {max_norm}")
+    if schedule.optimizers.in_backward and max_norm > 0:
+        raise UserError("optimizer.early_step_in_backward: cannot clip. Pass max_norm=0")
+    step = TrainStep(schedule, compile, max_norm, loss_fn)
+    log.info(f"Optimizer: {step.path}")
+    return step

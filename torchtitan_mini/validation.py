@@ -1,0 +1,33 @@
+"""The exact mean loss over held-out tokens, whatever the layout."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+from torchtitan_mini import device as devices
+from torchtitan_mini.model.loss import IGNORED_LABEL
+from torchtitan_mini.parallel.fsdp import ShardedModel, reshard
+from torchtitan_mini.parallel.mesh import sum_over_data_ranks
+
+
+@torch.no_grad()
+def validation_loss(model: ShardedModel, batches: Iterator[np.ndarray], rows: int, seq_len: int) -> float:
+    """Every forward pass needs all ranks, so those that run out of data go on with rows that do not count."""
+    total = torch.zeros((), dtype=torch.float64, device=model.device)
+    targets = 0.0
+    model.module.eval()
+    while True:
+        batch = next(batches, np.zeros((0, seq_len + 1), np.int64))
+        sequences = sum_over_data_ranks(torch.tensor(len(batch), device=model.device), model.mesh).item()
+        if not sequences:
+            break
+        tokens = devices.upload(torch.from_numpy(np.pad(batch, [(0, rows - len(batch)), (0, 0)])), model.device)
+        labels = tokens[:, 1:].clone()
+        labels[len(batch) :] = IGNORED_LABEL
+        with devices.attention_kernels(model.device):
+            total += model.module(tokens[:, :-1].contiguous(), labels)
+        targets += sequences * seq_len
+    model.module.train()
+    reshard(model.module)
+    return sum_over_data_ranks(total, model.mesh).item() / targets

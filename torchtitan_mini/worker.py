@@ -1,0 +1,90 @@
+"""One rank's process: what torchrun starts."""
+
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+from contextlib import suppress
+from pathlib import Path
+
+from torchtitan_mini.config.reference import help_text
+from torchtitan_mini.console import shown_ranks, start_logging
+from torchtitan_mini.errors import UserError
+
+LAUNCHER_VARIABLE = "TORCHTITAN_MINI_LAUNCHER_PID"
+FIRST_ERROR = "first-error.txt"
+
+
+def main(argv: list[str]) -> None:
+    if {"-h", "--help"} & set(argv):
+        print(help_text())
+        return
+    if launcher := os.environ.get(LAUNCHER_VARIABLE):
+        threading.Thread(target=_end_with, args=[int(launcher)], daemon=True).start()
+    try:
+        start_logging(int(os.environ.get("LOCAL_RANK", 0)) in shown_ranks())
+        run(argv)
+    except BaseException as error:
+        _report(error)
+        sys.stdout.flush()
+        sys.stderr.flush()
+        # An orderly exit would wait for collectives that will never finish.
+        os._exit(128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1)
+
+
+def run(argv: list[str]) -> None:
+    from torchtitan_mini import device as devices
+    from torchtitan_mini.parallel.mesh import process_group, record_collectives
+    from torchtitan_mini.preflight import preflight
+    from torchtitan_mini.trainer import train
+
+    job = preflight(argv, int(os.environ.get("WORLD_SIZE", 1)), int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+    config = job.plan.config
+    job.prepare_data()
+    if config.debug.deterministic:
+        devices.make_deterministic()
+    record_collectives(config.comm, job.plan.dump_folder)
+    with process_group(config.comm.init_timeout_seconds, config.training.enable_cpu_offload) as device:
+        train(job, device)
+
+
+def _report(error: BaseException) -> None:
+    """Of a node's ranks, only the first to fail is heard: the others fail because it has gone."""
+    rank = os.environ.get("RANK", "0")
+    if isinstance(error, KeyboardInterrupt):
+        return
+    if isinstance(error, UserError):
+        message = f"Error: {error}"
+    elif isinstance(error, OSError) and error.filename:
+        message = f"Error: {error.filename}: {error.strerror}"
+    elif type(error).__name__ == "OutOfMemoryError":
+        message = (
+            f"Error: rank {rank} ran out of memory. Lower training.local_batch_size, set activation_checkpoint.mode "
+            f'to "full", or shard over more GPUs.\n{error}'
+        )
+    else:
+        message = f"Rank {rank} failed:\n{''.join(traceback.format_exception(error))}"
+    if own_file := os.environ.get("TORCHELASTIC_ERROR_FILE"):
+        # That lies in this rank's folder, inside the folder of torchrun's present attempt.
+        with suppress(FileNotFoundError):
+            try:
+                with open(Path(own_file).parents[1] / FIRST_ERROR, "x", encoding="utf-8") as file:
+                    file.write(message)
+            except FileExistsError:
+                return
+            if LAUNCHER_VARIABLE in os.environ:
+                return
+    print(message, file=sys.stderr)
+
+
+def _end_with(launcher: int) -> None:
+    """torchrun starts each rank in a session of its own, where it would outlive a launcher that was killed."""
+    while os.getppid() == launcher:
+        time.sleep(0.1)
+    os.killpg(0, signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
