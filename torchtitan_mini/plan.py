@@ -1,5 +1,6 @@
 """From a config and a number of ranks to a frozen plan of the run, with every problem found on the way."""
 
+import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +15,7 @@ from torchtitan_mini.parallel.layout import Layout, resolve_layout, tensor_paral
 T = TypeVar("T")
 
 BYTES_VOCAB_SIZE = 257
+PATH_KEYS = ("dump_folder", "dataset_path", "tokenizer_path", "initial_load_path")
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,11 @@ class Plan:
     @property
     def dump_folder(self) -> Path:
         return Path(self.config.job.dump_folder).expanduser()
+
+    @property
+    def resolved_config(self) -> Config:
+        """A config that repeats the run from any directory, and on another number of ranks."""
+        return with_absolute_paths(with_global_batch(self.config, self.global_batch_size))
 
 
 def resolve(config: Config, world_size: int, tokenizer_vocab_size: int = BYTES_VOCAB_SIZE) -> Plan:
@@ -70,11 +77,32 @@ def global_batch_size(config: Config, layout: Layout) -> int:
     return config.training.global_batch_size or config.training.local_batch_size * layout.data_parallel
 
 
+def with_global_batch(config: Config, size: int) -> Config:
+    return config.model_copy(update={"training": config.training.model_copy(update={"global_batch_size": size})})
+
+
+def with_absolute_paths(config: Config) -> Config:
+    return Config.model_validate(_absolute(config.model_dump()))
+
+
 def validation_source(config: Config) -> Source:
     written = config.validation.model_dump(include=set(Source.model_fields), exclude_none=True)
     if "dataset_path" in written and written["dataset"] == type(config.validation)().dataset:
         del written["dataset"]
     return Source(**({"text_column": config.training.text_column} | written))
+
+
+def _absolute(value: Any, key: str = "") -> Any:
+    if isinstance(value, dict) and key != "kwargs":
+        return {name: _absolute(inner, name) for name, inner in value.items()}
+    if isinstance(value, list):
+        return [_absolute(inner) for inner in value]
+    if key in PATH_KEYS and value:
+        path = os.path.expanduser(value)
+        # A tokenizer or first weights may also be a name on the hub.
+        if key in ("dump_folder", "dataset_path") or (value != "bytes" and os.path.exists(path)):
+            return os.path.abspath(path)
+    return value
 
 
 def _batch_problems(config: Config, layout: Layout) -> Iterator[str]:

@@ -1,14 +1,20 @@
 """All that can be found wrong before a rank starts, cheapest first. The launcher runs it, and so does each rank."""
 
 import os
+import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from torchtitan_mini import data
 from torchtitan_mini import device as devices
+from torchtitan_mini.checkpoint import resume
+from torchtitan_mini.checkpoint.folder import checkpoint_folder
+from torchtitan_mini.checkpoint.initial import InitialWeights, open_initial
+from torchtitan_mini.checkpoint.reading import Checkpoint
 from torchtitan_mini.compiler import compile_problems
 from torchtitan_mini.config.checks import optimizer_problems
 from torchtitan_mini.config.load import load_config
@@ -19,6 +25,7 @@ from torchtitan_mini.model.flavors import ModelShape, written_shape
 from torchtitan_mini.model.llama import meta_llama
 from torchtitan_mini.optim.factory import import_factory
 from torchtitan_mini.optim.groups import assign_groups
+from torchtitan_mini.parallel.layout import resolve_layout
 from torchtitan_mini.plan import (
     BYTES_VOCAB_SIZE,
     Plan,
@@ -34,6 +41,15 @@ from torchtitan_mini.plan import (
 class Job:
     plan: Plan
     tokenizer: data.Tokenizer | None
+    checkpoint: Checkpoint | None = None
+    """What it resumes from, if the ranks find its files sound."""
+    initial: InitialWeights | None = None
+
+    def finished_note(self) -> str | None:
+        steps = self.plan.config.training.steps
+        if self.checkpoint and self.checkpoint.manifest.step >= steps:
+            return f"This run has already finished: {self.checkpoint.path} is saved, and training.steps is {steps}"
+        return None
 
     def prepare_data(self) -> None:
         """Tokenize what is not cached, and meet the data's problems now."""
@@ -41,6 +57,21 @@ class Job:
         self.validation_data()
 
     def training_data(self, dp_rank: int = 0) -> data.TrainingData:
+        """At the place where the run goes on."""
+        if not self.checkpoint:
+            return self._training_data(dp_rank, None)
+        config, saved = self.plan.config, self.checkpoint.manifest
+        if "dataloader" in config.checkpoint.exclude_from_loading:
+            afresh = self._training_data(dp_rank, None)
+            has_changed = any(resume.data_problems(afresh.identity(), self.checkpoint))
+            has_changed |= config.training.lanes not in (None, saved.data_state["lanes"])
+            if resume.starts_afresh("dataloader", config, saved, has_changed):
+                return afresh
+        resumed = self._training_data(dp_rank, saved.data_state)
+        refuse(resume.data_problems(resumed.identity(), self.checkpoint))
+        return resumed
+
+    def _training_data(self, dp_rank: int, state: dict[str, Any] | None) -> data.TrainingData:
         plan = self.plan
         return data.TrainingData(
             plan.config.training,
@@ -49,6 +80,7 @@ class Job:
             global_batch_size=plan.global_batch_size,
             dp_rank=dp_rank,
             dp_degree=plan.layout.data_parallel,
+            state=state,
         )
 
     def validation_data(self, dp_rank: int = 0) -> data.ValidationData | None:
@@ -68,6 +100,11 @@ class Job:
 
 def preflight(argv: list[str], world_size: int, ranks_on_node: int) -> Job:
     config, problems = load_config(argv)
+    checkpoint, _ = attempt(problems, resume.find_checkpoint, config) or (None, None)
+    initial_path = None if checkpoint else config.checkpoint.initial_load_path
+    initial = attempt(problems, open_initial, initial_path) if initial_path else None
+    if checkpoint and (layout := attempt(problems, resolve_layout, config.parallelism, world_size)):
+        config = resume.with_saved_batch(config, layout, checkpoint.manifest)
     layout, shape = resolve_parts(config, world_size, BYTES_VOCAB_SIZE, problems)
     if shape:
         problems += _optimizer_problems(config.optimizer, shape)
@@ -81,16 +118,24 @@ def preflight(argv: list[str], world_size: int, ranks_on_node: int) -> Job:
 
     # First without the tokenizer, which may be a download and can only make the model larger.
     require_fit(resolve(config, world_size), ranks_on_node)
-    tokenizer = _tokenizer(config)
+    tokenizer = _tokenizer(config, initial or checkpoint)
     plan = resolve(config, world_size, tokenizer.vocab_size if tokenizer else BYTES_VOCAB_SIZE)
     require_fit(plan, ranks_on_node)
-    return Job(plan, tokenizer)
+    if checkpoint:
+        refuse(resume.resume_problems(plan, tokenizer, checkpoint))
+    if initial:
+        refuse(initial.problems(plan.shape))
+    return Job(plan, tokenizer, checkpoint, initial)
 
 
-def _tokenizer(config: Config) -> data.Tokenizer | None:
+def _tokenizer(config: Config, origin: InitialWeights | Checkpoint | None) -> data.Tokenizer | None:
     """Token files need none, so none is downloaded for them unless it decides the vocabulary."""
     sources = [*data.training_sources(config.training), *([validation_source(config)] * config.validation.enable)]
     name = config.model.tokenizer_path
+    # A resume takes the checkpoint's copy, since the initial weights may have gone by then.
+    is_inherited = name is None and config.checkpoint.initial_load_path is not None
+    if is_inherited and origin and (tokenizer := origin.tokenizer(config.model.eos_id)):
+        return tokenizer
     is_at_hand = name is not None and (name == "bytes" or Path(name).expanduser().exists())
     if data.needs_tokenizer(sources) or is_at_hand or (name and "vocab_size" not in written_shape(config.model)):
         return data.load_tokenizer(name or "bytes", config.model.eos_id)
@@ -117,7 +162,16 @@ def _machine_problems(config: Config, device: torch.device, ranks_on_node: int) 
         yield f"NGPU: is {ranks_on_node}, but this node shows {devices.gpu_count()} GPUs"
     if config.profiling.enable_memory_snapshot and not devices.is_gpu(device):
         yield "profiling.enable_memory_snapshot: records the CUDA allocator, and this machine has no GPU"
-    folder = Path(config.job.dump_folder).expanduser().absolute()
-    nearest = next(path for path in [folder, *folder.parents] if os.path.exists(path))
-    if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
-        yield f"job.dump_folder: {nearest} is not a folder that can be written to"
+    yield from _folder_problems("job.dump_folder", Path(config.job.dump_folder).expanduser()) or (
+        _folder_problems("checkpoint.folder", checkpoint_folder(config)) if config.checkpoint.enable else []
+    )
+
+
+def _folder_problems(key: str, folder: Path) -> list[str]:
+    nearest = next(path for path in [folder.absolute(), *folder.absolute().parents] if os.path.lexists(path))
+    try:
+        with tempfile.TemporaryFile(dir=nearest, buffering=0) as probe:
+            probe.write(b"?")
+    except OSError as error:
+        return [f"{key}: {nearest} is not a folder that can be written to ({error.strerror})"]
+    return []

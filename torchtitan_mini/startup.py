@@ -1,16 +1,14 @@
 """What a run says of itself before its first step."""
 
 import logging
-import os
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 
 from torchtitan_mini import device as devices
+from torchtitan_mini.checkpoint.folder import checkpoint_folder, saved_steps
 from torchtitan_mini.config.checks import idle_keys
 from torchtitan_mini.config.load import to_toml
-from torchtitan_mini.config.schema import Config
 from torchtitan_mini.model.llama import meta_llama
 from torchtitan_mini.model.size import flops_per_token, parameter_count
 from torchtitan_mini.plan import Plan
@@ -18,14 +16,9 @@ from torchtitan_mini.preflight import Job
 
 log = logging.getLogger(__name__)
 
-PATH_KEYS = ("dump_folder", "dataset_path", "tokenizer_path", "initial_load_path")
-
 
 def resolved_toml(plan: Plan) -> str:
-    """A config that repeats the run from any directory, and on another number of ranks."""
-    values = _with_absolute_paths(plan.config.model_dump())
-    values["training"]["global_batch_size"] = plan.global_batch_size
-    return to_toml(Config.model_validate(values))
+    return to_toml(plan.resolved_config)
 
 
 def announce(job: Job, device: torch.device) -> None:
@@ -60,22 +53,13 @@ def _notes(job: Job, device: torch.device, dtype: torch.dtype) -> Iterator[str]:
         yield "training.enable_cpu_offload saves nothing without a GPU"
     if job.tokenizer is None and (config.model.tokenizer_path or config.model.eos_id is not None):
         yield "No effect while all data is token files: model.tokenizer_path, model.eos_id"
+    if config.checkpoint.async_mode == "async_with_pinned_mem" and not devices.is_gpu(device):
+        yield "checkpoint.async_mode: without a GPU nothing is pinned, so this is the same as async"
+    if not config.checkpoint.enable and saved_steps(checkpoint_folder(config)):
+        yield f"{checkpoint_folder(config)} holds checkpoints, but this run starts afresh: checkpoint.enable is false"
     schedule = config.lr_scheduler
     total = schedule.total_steps or config.training.steps
     if schedule.warmup_steps > total:
         yield f"lr_scheduler.warmup_steps {schedule.warmup_steps} is cut to the schedule's {total} steps"
     elif schedule.decay_ratio and round(total * schedule.decay_ratio) > total - schedule.warmup_steps:
         yield f"lr_scheduler.decay_ratio {schedule.decay_ratio} is cut to the steps that the warm-up leaves"
-
-
-def _with_absolute_paths(value: Any, key: str = "") -> Any:
-    if isinstance(value, dict) and key != "kwargs":
-        return {name: _with_absolute_paths(inner, name) for name, inner in value.items()}
-    if isinstance(value, list):
-        return [_with_absolute_paths(inner) for inner in value]
-    if key in PATH_KEYS and value:
-        path = os.path.expanduser(value)
-        # A tokenizer or first weights may also be a name on the hub.
-        if key in ("dump_folder", "dataset_path") or (value != "bytes" and os.path.exists(path)):
-            return os.path.abspath(path)
-    return value

@@ -1,8 +1,11 @@
 """The training loop."""
 
+import copy
 import gc
 import logging
+import signal
 from contextlib import ExitStack, closing
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -10,6 +13,10 @@ import torch.distributed as dist
 
 from torchtitan_mini import device as devices
 from torchtitan_mini.build import build
+from torchtitan_mini.checkpoint.loading import Start, load
+from torchtitan_mini.checkpoint.saver import Saver
+from torchtitan_mini.checkpoint.team import Team
+from torchtitan_mini.checkpoint.tensors import TrainingState
 from torchtitan_mini.errors import UserError
 from torchtitan_mini.metrics.history import History
 from torchtitan_mini.metrics.meter import Meter
@@ -20,6 +27,7 @@ from torchtitan_mini.model.size import flops_per_token
 from torchtitan_mini.parallel.mesh import data_rank, set_timeout
 from torchtitan_mini.plan import Plan
 from torchtitan_mini.preflight import Job
+from torchtitan_mini.signals import stop_requests
 from torchtitan_mini.startup import announce, resolved_toml
 from torchtitan_mini.step import MicroBatch
 from torchtitan_mini.validation import validation_loss
@@ -27,47 +35,119 @@ from torchtitan_mini.validation import validation_loss
 log = logging.getLogger(__name__)
 
 
-def train(job: Job, device: torch.device) -> None:
-    plan, config, training = job.plan, job.plan.config, job.plan.config.training
+def train(job: Job, device: torch.device, team: Team | None = None) -> int:
+    """Gives the exit status. Only a job that loads or saves needs a team."""
+    config, last = job.plan.config, job.plan.config.training.steps
     announce(job, device)
-    train_step = build(plan, device)
-    model, history = train_step.model, History()
     with ExitStack() as stack:
-        data = stack.enter_context(closing(job.training_data(data_rank(model.mesh))))
-        held_out = job.validation_data(data_rank(model.mesh))
-        for line in data.describe():
-            log.info(line)
-        recorder = Recorder(plan.dump_folder, config.metrics, resolved_toml(plan), writes_files=dist.get_rank() == 0)
-        stack.callback(recorder.close)
-        profile = stack.enter_context(profiling(config.profiling, plan.dump_folder, steps_done=0))
-        gc.disable()
-        stack.callback(gc.enable)
-        meter = _meter(plan, device)
-
-        for step in range(1, training.steps + 1):
-            with meter.waiting_for_data():
-                batch = micro_batches(data.next_batch(), training.local_batch_size, device)
-            result = train_step(step, batch)
-            history.add(result, plan.tokens_per_step)
-            if step == 1 or step % config.metrics.log_freq == 0 or step == training.steps:
-                recorder.training(meter.report(step, result.lr, history, data.epochs()))
-                _require_finite(history, plan, step)
-            if held_out and step % config.validation.freq == 0:
-                history.settle()
-                with meter.paused():
-                    rows = training.local_batch_size
-                    recorder.validation(step, validation_loss(model, held_out.batches(rows), rows, training.seq_len))
-            if step == 1:
-                set_timeout(model.mesh, config.comm.train_timeout_seconds)
-            if step % training.gc_freq == 0:
+        run = _Run(job, device, team, stack)
+        first = run.start.step + 1
+        for step in range(first, last + 1):
+            lr = run.take_step(step)
+            is_regular = step == 1 or step % config.metrics.log_freq == 0
+            if is_regular or step == last:
+                run.report(step, lr, is_regular)
+            if step % config.validation.freq == 0:
+                run.validate(step)
+            if step == first:
+                set_timeout(run.model.mesh, config.comm.train_timeout_seconds)
+            if step % config.training.gc_freq == 0:
                 gc.collect(1)
-            profile(step)
+            run.profile(step)
+            stop = run.stop_request()
+            if stop or step == last or step % config.checkpoint.interval == 0:
+                run.save(step, wait=bool(stop) or step == last)
+            if stop and step < last:
+                log.info(f"Stopped by {signal.Signals(stop).name} after step {step}. The same command resumes the run")
+                return 128 + stop
     log.info("Training completed")
+    return 0
 
 
 def micro_batches(sequences: np.ndarray, rows: int, device: torch.device) -> list[MicroBatch]:
     tokens = devices.upload(torch.from_numpy(sequences), device)
     return [(part[:, :-1].contiguous(), part[:, 1:].contiguous()) for part in tokens.split(rows)]
+
+
+class _Run:
+    """The parts of a run, opened in order. `stack` closes them."""
+
+    def __init__(self, job: Job, device: torch.device, team: Team | None, stack: ExitStack) -> None:
+        self.plan, self.config = plan, config = job.plan, job.plan.config
+        self.train_step = build(plan, device)
+        self.model, schedule = self.train_step.model, self.train_step.schedule
+        self.data = stack.enter_context(closing(job.training_data(data_rank(self.model.mesh))))
+        self.held_out = job.validation_data(data_rank(self.model.mesh))
+        for line in self.data.describe():
+            log.info(line)
+        if job.checkpoint and self.data.state()["position"] == 0:
+            log.info("The data starts afresh (checkpoint.exclude_from_loading)")
+
+        state = TrainingState(schedule.optimizers)
+        self.start = start = load(job, state, team) if team else Start()
+        self.train_step.schedule = replace(schedule, steps=schedule.steps - start.schedule_start)
+        self.history = History(start.tally)
+        self.saver = Saver(job, start, state, self.data, team) if team and config.checkpoint.enable else None
+
+        self.recorder = stack.enter_context(closing(Recorder(plan.dump_folder, config.metrics)))
+        if dist.get_rank() == 0:
+            self.recorder.open_files(resolved_toml(plan), start.metrics, keep_later=start.went_back)
+        self.profile = stack.enter_context(profiling(config.profiling, plan.dump_folder, start.step))
+        gc.disable()
+        stack.callback(gc.enable)
+        # With nothing to save, a signal may as well end the job at once.
+        timeout = config.comm.train_timeout_seconds
+        self.stop_request = stack.enter_context(stop_requests(timeout)) if self.saver else lambda: 0
+        self.meter = _meter(plan, device)
+
+    def take_step(self, step: int) -> float:
+        if self.saver:
+            self.saver.raise_if_failed()
+        with self.meter.waiting_for_data():
+            batch = micro_batches(self.data.next_batch(), self.config.training.local_batch_size, self.model.device)
+        result = self.train_step(step - self.start.schedule_start, batch)
+        self.history.add(result, self.plan.tokens_per_step)
+        return result.lr
+
+    def report(self, step: int, lr: float, is_regular: bool) -> None:
+        self.history.settle()
+        # An extra line for the last step leaves the running mean alone, in case the run is made longer.
+        history = self.history if is_regular else copy.deepcopy(self.history)
+        self.recorder.training(self.meter.report(step, lr, history, self.data.epochs()))
+        self._require_finite(step)
+
+    def validate(self, step: int) -> None:
+        if not self.held_out:
+            return
+        rows, seq_len = self.config.training.local_batch_size, self.config.training.seq_len
+        self.history.settle()  # So that the step's own time on the device is not taken for the pause.
+        with self.meter.paused():
+            self.recorder.validation(step, validation_loss(self.model, self.held_out.batches(rows), rows, seq_len))
+
+    def save(self, step: int, wait: bool) -> None:
+        if not self.saver:
+            return
+        self._require_finite(step)
+        with self.meter.paused():
+            self.saver.save(step, self.history.tally, self.recorder.mark(step))
+        if wait:
+            self.saver.wait()
+
+    def _require_finite(self, step: int) -> None:
+        self.history.settle()
+        in_a_row = self.history.longest_skip
+        if in_a_row and self.config.optimizer.early_step_in_backward:
+            problem = "a loss or gradient was not finite, and optimizer.early_step_in_backward cannot skip a step"
+        elif in_a_row >= self.config.training.max_skipped_steps:
+            problem = (
+                f"{in_a_row} steps in a row had a loss or gradient that is not finite (training.max_skipped_steps). "
+                "Lower optimizer.lr, or jump over the data with training.skip_sequences"
+            )
+        else:
+            return
+        if self.saver:
+            self.saver.wait()
+        raise UserError(f"By step {step}, {problem}")
 
 
 def _meter(plan: Plan, device: torch.device) -> Meter:
@@ -79,16 +159,3 @@ def _meter(plan: Plan, device: torch.device) -> Meter:
         plan.tokens_per_step / plan.layout.world_size,
         config.training.steps,
     )
-
-
-def _require_finite(history: History, plan: Plan, step: int) -> None:
-    history.settle()
-    if history.longest_skip and plan.config.optimizer.early_step_in_backward:
-        raise UserError(
-            f"By step {step} a loss or gradient was not finite, and optimizer.early_step_in_backward cannot skip a step"
-        )
-    if history.longest_skip >= plan.config.training.max_skipped_steps:
-        raise UserError(
-            f"By step {step}, {history.longest_skip} steps in a row had a loss or gradient that is not finite "
-            "(training.max_skipped_steps). Lower optimizer.lr, or jump over the data with training.skip_sequences"
-        )

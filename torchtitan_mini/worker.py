@@ -1,17 +1,21 @@
 """One rank's process: what torchrun starts."""
 
+import logging
 import os
 import signal
 import sys
 import threading
 import time
 import traceback
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 from torchtitan_mini.config.reference import help_text
 from torchtitan_mini.console import shown_ranks, start_logging
 from torchtitan_mini.errors import UserError
+
+# By its full name, since torchrun starts this module as __main__.
+log = logging.getLogger("torchtitan_mini.worker")
 
 LAUNCHER_VARIABLE = "TORCHTITAN_MINI_LAUNCHER_PID"
 FIRST_ERROR = "first-error.txt"
@@ -21,33 +25,50 @@ def main(argv: list[str]) -> None:
     if {"-h", "--help"} & set(argv):
         print(help_text())
         return
-    if launcher := os.environ.get(LAUNCHER_VARIABLE):
-        threading.Thread(target=_end_with, args=[int(launcher)], daemon=True).start()
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        launcher = int(os.environ.get(LAUNCHER_VARIABLE) or os.getppid())
+        threading.Thread(target=_end_with, args=[launcher], daemon=True).start()
     try:
         start_logging(int(os.environ.get("LOCAL_RANK", 0)) in shown_ranks())
-        run(argv)
+        status = run(argv)
     except BaseException as error:
         _report(error)
         sys.stdout.flush()
         sys.stderr.flush()
         # An orderly exit would wait for collectives that will never finish.
         os._exit(128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1)
+    if status:
+        sys.exit(status)
 
 
-def run(argv: list[str]) -> None:
+def run(argv: list[str]) -> int:
+    """Gives the exit status: 0, or after a stop on a signal 128 plus its number."""
     from torchtitan_mini import device as devices
+    from torchtitan_mini.checkpoint.loading import sound_checkpoint
+    from torchtitan_mini.checkpoint.team import Team
+    from torchtitan_mini.lock import hold_folders
     from torchtitan_mini.parallel.mesh import process_group, record_collectives
     from torchtitan_mini.preflight import preflight
     from torchtitan_mini.trainer import train
 
-    job = preflight(argv, int(os.environ.get("WORLD_SIZE", 1)), int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+    sizes = int(os.environ.get("WORLD_SIZE", 1)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    job = preflight(argv, *sizes)
     config = job.plan.config
-    job.prepare_data()
-    if config.debug.deterministic:
-        devices.make_deterministic()
-    record_collectives(config.comm, job.plan.dump_folder)
-    with process_group(config.comm.init_timeout_seconds, config.training.enable_cpu_offload) as device:
-        train(job, device)
+    with hold_folders(config) if os.environ.get("RANK", "0") == "0" else nullcontext():
+        if not job.finished_note():
+            job.prepare_data()
+        if config.debug.deterministic:
+            devices.make_deterministic()
+        record_collectives(config.comm, job.plan.dump_folder)
+        with process_group(config.comm.init_timeout_seconds, config.training.enable_cpu_offload) as device:
+            team = Team() if config.checkpoint.enable or job.initial else None
+            sound = sound_checkpoint(config, team) if team else None
+            if sound and not (job.checkpoint and job.checkpoint.path == sound.path):
+                job = preflight(argv, *sizes)
+            if note := job.finished_note():
+                log.info(note)
+                return 0
+            return train(job, device, team)
 
 
 def _report(error: BaseException) -> None:

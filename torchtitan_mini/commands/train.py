@@ -5,13 +5,18 @@ import os
 import signal
 import sys
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
+
+import psutil
 
 from torchtitan_mini import worker
 from torchtitan_mini.config.reference import help_text
 from torchtitan_mini.console import shown_ranks
 from torchtitan_mini.errors import UserError
+
+log = logging.getLogger(__name__)
 
 CRASH_LOG_LINES = 30
 
@@ -21,6 +26,8 @@ def main(argv: list[str]) -> None:
         print(help_text())
         return
     from torchtitan_mini import device as devices
+    from torchtitan_mini.checkpoint.manifest import Damaged
+    from torchtitan_mini.lock import require_free_folders
     from torchtitan_mini.preflight import preflight
 
     ranks, nodes = _number("NGPU", devices.gpu_count() or 1, least=1), _number("NNODES", 1, least=1)
@@ -29,8 +36,18 @@ def main(argv: list[str]) -> None:
     options = [f"--nproc-per-node={ranks}", *_rendezvous(nodes)]
     if hidden := [rank for rank in range(ranks) if rank not in shown_ranks()]:
         options.append("--redirects=" + ",".join(f"{rank}:3" for rank in hidden))
-    # Here, tokenizing has all cores and trips no rank's timeout.
-    preflight(argv, ranks * nodes, ranks).prepare_data()
+    job = preflight(argv, ranks * nodes, ranks)
+    if nodes == 1 or int(os.environ["NODE_RANK"]) == 0:
+        require_free_folders(job.plan.config)
+    if not (note := job.finished_note()):
+        # Here, tokenizing has all cores and trips no rank's timeout.
+        job.prepare_data()
+    elif nodes == 1 and job.checkpoint:
+        # Damage is for the ranks to deal with. So is the checking on many nodes, where they share it.
+        with suppress(Damaged):
+            job.checkpoint.verify()
+            log.info(note)
+            return
 
     for name, value in devices.process_environment(ranks).items():
         os.environ.setdefault(name, value)
@@ -44,9 +61,10 @@ def _torchrun(options: list[str], argv: list[str], logs: Path) -> int:
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
     from torch.distributed.run import parse_args, run
 
+    heard = _forward_signals()
     # torchrun would bury the one error that matters under a table of all ranks.
     logging.disable(logging.ERROR)
-    arguments = parse_args([*options, "--module", worker.__name__])
+    arguments = parse_args([*options, "--signals-to-handle=SIGQUIT", "--module", worker.__name__])
     # Set afterwards, so that torchrun's parser takes none of the user's flags for an abbreviation of its own.
     arguments.training_script_args = argv
     try:
@@ -54,8 +72,42 @@ def _torchrun(options: list[str], argv: list[str], logs: Path) -> int:
     except SignalException as stop:
         return 128 + stop.sigval
     except ChildFailedError as failed:
-        return _explain(list(failed.failures.values()), logs)
+        failures = list(failed.failures.values())
+        return _stop_status(failures, heard) or _explain(failures, logs)
     return 0
+
+
+def _forward_signals() -> list[int]:
+    """torchrun's own handlers would kill the ranks in the middle of a long save, and drop their exit status."""
+    from torchtitan_mini.signals import heeded_signals
+
+    heard: list[int] = []
+
+    def forward(number: int, _: object) -> None:
+        insists = number == signal.SIGINT and number in heard
+        heard.append(number)
+        reached = 0
+        for child in psutil.Process().children():
+            with suppress(psutil.Error):
+                if worker.__name__ in child.cmdline():
+                    child.send_signal(signal.SIGKILL if insists else number)
+                    reached += 1
+        if insists or not (reached or heard[1:]):
+            sys.exit(128 + number)
+
+    for number in heeded_signals():
+        signal.signal(number, forward)
+    return heard
+
+
+def _stop_status(failures: list[Any], heard: list[int]) -> int | None:
+    """The ranks have saved and stopped, or a signal came while they had nothing to save."""
+    from torchtitan_mini.signals import STOP_SIGNALS
+
+    statuses = {failure.exitcode for failure in failures}
+    stops = [number for number in STOP_SIGNALS if 128 + number in statuses]
+    stops_at_once = [number for number in heard if -number in statuses]
+    return next((128 + number for number in [*stops, *stops_at_once]), None)
 
 
 def _explain(failures: list[Any], logs: Path) -> int:
@@ -66,7 +118,9 @@ def _explain(failures: list[Any], logs: Path) -> int:
     if reports and not crashed:
         print(reports[0], file=sys.stderr)
         return 1
-    first = min(crashed or failures, key=lambda failure: (failure.exitcode == -signal.SIGTERM, failure.timestamp))
+    # A rank that only outlived its neighbour ends with 1.
+    followers = {1: 1, -signal.SIGTERM: 2}
+    first = min(crashed or failures, key=lambda failure: (followers.get(failure.exitcode, 0), failure.timestamp))
     for file in logs.rglob(f"{first.local_rank}/stderr.log"):
         print(*file.read_text(errors="replace").splitlines()[-CRASH_LOG_LINES:], sep="\n", file=sys.stderr)
     ending = f"was killed by {first.signal_name()}" if first.exitcode < 0 else f"exited with status {first.exitcode}"

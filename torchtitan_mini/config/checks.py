@@ -8,6 +8,7 @@ from torchtitan_mini.config.schema import Config, OptimizerConfig
 
 BUILT_IN_OPTIMIZERS = ("AdamW", "Adam", "Muon")
 ADAM_KEYS = ("beta1", "beta2", "eps", "implementation", "tensor_lr")
+SAVING_KEYS = ("folder", "interval", "keep_", "async_mode", "load_step", "exclude_from_loading")
 
 # Prefixes of the keys whose features this version lacks.
 UNSUPPORTED = (
@@ -17,12 +18,12 @@ UNSUPPORTED = (
     "parallelism.enable_async_tensor_parallel",
     "quantize.",
     "metrics.enable_wandb",
-    "checkpoint.",
 )
 
 # A key, the value that it must have, and the prefixes of the keys that are idle otherwise.
 SWITCHES = (
     ("compile.enable", True, ("compile.",)),
+    ("checkpoint.enable", True, tuple(f"checkpoint.{name}" for name in SAVING_KEYS)),
     ("validation.enable", True, ("validation.",)),
     ("metrics.enable_tensorboard", True, ("metrics.save_tb_folder",)),
     ("activation_checkpoint.mode", "selective", ("activation_checkpoint.selective_ac_option",)),

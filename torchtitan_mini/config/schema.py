@@ -222,9 +222,9 @@ class CheckpointConfig(Section):
     initial_load_path: Text | None = None
     """Start from these weights. The run's own checkpoint wins over it."""
     load_step: Annotated[int, Field(ge=-1)] = -1
-    """Go back to this step. -1: the newest."""
+    """Go back to this step, once, and set later checkpoints aside. -1: the newest."""
     exclude_from_loading: list[Literal["dataloader", "optimizer", "lr_scheduler"]] = []
-    """What to start afresh on a resume. dataloader allows a changed corpus, mix or seq_len."""
+    """What to start afresh, once, on a resume. dataloader allows a changed corpus, mix or seq_len."""
 
 
 class ValidationConfig(Section):

@@ -4,7 +4,11 @@ import itertools
 import json
 import logging
 import math
+import os
+import shutil
 import time
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,20 +18,50 @@ from torchtitan_mini.metrics.meter import Report
 
 log = logging.getLogger(__name__)
 
+EVENT_FILES = "events.out.tfevents.*"
+Mark = dict[str, Any]
+"""How far the files had come at a save, so that a resume can cut off what came after."""
+
 
 class Recorder:
-    def __init__(self, folder: Path, config: MetricsConfig, resolved_toml: str, writes_files: bool) -> None:
-        self._lines = folder / "metrics.jsonl" if writes_files else None
-        self._tensorboard = None
-        if not writes_files:
-            return
-        folder.mkdir(parents=True, exist_ok=True)
-        _set_aside([folder / "metrics.jsonl", folder / "config.toml"])
-        (folder / "config.toml").write_text(resolved_toml, encoding="utf-8")
-        if config.enable_tensorboard:
+    def __init__(self, folder: Path, config: MetricsConfig) -> None:
+        self._folder, self._config = folder, config
+        self._lines: Path | None = None
+        self._events: Path | None = None
+        self._tensorboard: Any = None
+
+    def open_files(self, resolved_toml: str, mark: Mark | None, keep_later: bool) -> None:
+        """Begin anew, or go on from `mark`. With `keep_later`, a copy of the files as they are stays beside them."""
+        self._folder.mkdir(parents=True, exist_ok=True)
+        self._lines, config_file = self._folder / "metrics.jsonl", self._folder / "config.toml"
+        # Another run may have used the folder since, and have set this one's file aside.
+        own = [file for file in self._folder.glob("metrics*.jsonl") if mark and _first_line(file) == mark["first_line"]]
+        source = self._lines if self._lines in own else max(own, key=os.path.getmtime, default=None)
+        earlier = "".join(_lines_up_to(source, mark["step"])) if source and mark else ""
+        if keep_later or source != self._lines:
+            _set_aside([self._lines, config_file])
+        _replace(self._lines, earlier)
+        _replace(config_file, resolved_toml)
+
+        runs = self._folder / self._config.save_tb_folder
+        self._events = runs / Path(mark["events"]).name if mark else _free_name(runs)
+        if mark and self._events.is_dir():
+            if keep_later:
+                shutil.copytree(self._events, _free_name(runs))
+            _cut_events(self._events, mark["event_bytes"])
+        if self._config.enable_tensorboard:
             from torch.utils.tensorboard import SummaryWriter
 
-            self._tensorboard = SummaryWriter(folder / config.save_tb_folder / time.strftime("%Y%m%d-%H%M%S"))
+            # The purge is for a TensorBoard that is running, and has read what was just cut off.
+            self._tensorboard = SummaryWriter(self._events, purge_step=mark["step"] + 1 if mark else None)
+
+    def mark(self, step: int) -> Mark:
+        if not (self._lines and self._events):
+            return {}
+        if self._tensorboard:
+            self._tensorboard.flush()
+        sizes = {file.name: file.stat().st_size for file in self._events.glob(EVENT_FILES)}
+        return {"step": step, "first_line": _first_line(self._lines), "events": self._events.name, "event_bytes": sizes}
 
     def training(self, report: Report) -> None:
         log.info(console_line(report))
@@ -51,6 +85,40 @@ class Recorder:
             for tag, value in tagged.items():
                 self._tensorboard.add_scalar(tag, value, line["step"])
             self._tensorboard.flush()
+
+
+def _first_line(file: Path) -> str:
+    """It tells one run from another, since it holds a measured speed."""
+    with suppress(FileNotFoundError), file.open(encoding="utf-8", errors="replace") as lines:
+        return lines.readline()
+    return ""
+
+
+def _lines_up_to(file: Path, step: int) -> Iterator[str]:
+    for line in file.read_text(encoding="utf-8", errors="replace").splitlines():
+        with suppress(ValueError, KeyError, TypeError):  # A kill may have torn the last line.
+            if json.loads(line)["step"] <= step:
+                yield f"{line}\n"
+
+
+def _cut_events(folder: Path, sizes: dict[str, int]) -> None:
+    for file in folder.glob(EVENT_FILES):
+        if file.name in sizes:
+            os.truncate(file, min(sizes[file.name], file.stat().st_size))
+        else:
+            file.unlink()
+
+
+def _free_name(runs: Path) -> Path:
+    now = time.strftime("%Y%m%d-%H%M%S")
+    names = itertools.chain([now], (f"{now}.{number}" for number in itertools.count(1)))
+    return next(runs / name for name in names if not (runs / name).exists())
+
+
+def _replace(file: Path, text: str) -> None:
+    draft = file.with_name(f".{file.name}.partial")
+    draft.write_text(text, encoding="utf-8")
+    draft.replace(file)
 
 
 def _set_aside(files: list[Path]) -> None:

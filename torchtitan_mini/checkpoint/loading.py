@@ -1,0 +1,98 @@
+"""How the ranks start: from a sound checkpoint, from initial weights, or afresh."""
+
+import logging
+import uuid
+from dataclasses import dataclass, field
+
+from torchtitan_mini.checkpoint import folder as folders
+from torchtitan_mini.checkpoint import resume
+from torchtitan_mini.checkpoint.initial import InitialWeights
+from torchtitan_mini.checkpoint.reading import Checkpoint
+from torchtitan_mini.checkpoint.team import Team
+from torchtitan_mini.checkpoint.tensors import TrainingState, load_weights
+from torchtitan_mini.config.schema import Config
+from torchtitan_mini.metrics.history import Tally
+from torchtitan_mini.metrics.recorder import Mark
+from torchtitan_mini.preflight import Job
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Start:
+    run_id: str = ""
+    step: int = 0
+    """Steps already taken."""
+    schedule_start: int = 0
+    """Steps taken before the schedule began."""
+    tally: Tally = field(default_factory=Tally)
+    metrics: Mark | None = None
+    went_back: bool = False
+
+
+def sound_checkpoint(config: Config, team: Team) -> Checkpoint | None:
+    """The ranks share the checking. Damaged ones are moved only once a sound one is found."""
+    checkpoint, damaged = resume.find_checkpoint(
+        config, verify=lambda candidate: team.each(lambda: candidate.verify(team.rank, team.size))
+    )
+    places = team.first(lambda: [folders.set_aside(path, folders.DAMAGED) for path in damaged])
+    for damage, place in zip(damaged.values(), places, strict=True):
+        log.warning(f"{damage}. That checkpoint is set aside as {place}")
+    return checkpoint
+
+
+def load(job: Job, state: TrainingState, team: Team) -> Start:
+    if job.checkpoint:
+        start = _resume(job, job.checkpoint, state, team)
+    else:
+        start = Start(run_id=team.first(lambda: uuid.uuid4().hex))
+        if job.initial:
+            _load_initial(job, job.initial, state, team)
+    if job.plan.config.checkpoint.enable:
+        team.first(lambda: folders.clear_partial(folders.checkpoint_folder(job.plan.config)))
+    return start
+
+
+def _resume(job: Job, checkpoint: Checkpoint, state: TrainingState, team: Team) -> Start:
+    config, saved = job.plan.config, checkpoint.manifest
+    log.info(f"Resuming from step {saved.step}, {checkpoint.path}")
+    _log_changes(job, checkpoint)
+    team.each(lambda: load_weights(checkpoint, state.module))
+    if resume.starts_afresh("optimizer", config, saved, resume.optimizer_has_changed(config, saved)):
+        log.info("The optimizer starts afresh (checkpoint.exclude_from_loading)")
+    else:
+        team.each(lambda: state.load_optimizers(checkpoint))
+    schedule_start = saved.step if resume.starts_afresh("lr_scheduler", config, saved) else saved.schedule_start
+    if schedule_start:
+        log.info(f"The schedule begins after step {schedule_start} (checkpoint.exclude_from_loading)")
+
+    later = [path for step, path in folders.saved_steps(checkpoint.path.parent).items() if step > saved.step]
+    team.gather(None)  # All have looked before any is moved.
+    abandoned = team.first(lambda: [folders.set_aside(path, folders.ABANDONED) for path in later])
+    for place in abandoned:
+        log.warning(f"checkpoint.load_step goes back to step {saved.step}. A later checkpoint is kept as {place}")
+    if config.checkpoint.load_step not in (-1, saved.step):
+        log.info(f"checkpoint.load_step: this run has gone back to step {config.checkpoint.load_step} already")
+    return Start(saved.run_id, saved.step, schedule_start, Tally(**saved.tally), saved.metrics, bool(abandoned))
+
+
+def _log_changes(job: Job, checkpoint: Checkpoint) -> None:
+    plan = job.plan
+    changed = resume.changes(checkpoint.manifest.config, resume.settings(plan.resolved_config))
+    for key, (saved, present) in changed.items():
+        log.info(f"Changed since the checkpoint: {key} from {saved!r} to {present!r}")
+    if "training.global_batch_size" in changed and plan.config.training.global_batch_size is None:
+        log.warning(
+            f"The saved global batch of {changed['training.global_batch_size'][0]} cannot be kept with "
+            f"training.local_batch_size {plan.config.training.local_batch_size} on {plan.layout.data_parallel} "
+            f"data-parallel ranks, so a step now takes {plan.global_batch_size} sequences"
+        )
+
+
+def _load_initial(job: Job, initial: InitialWeights, state: TrainingState, team: Team) -> None:
+    log.info(f"Taking the first weights from {initial.name}")
+    initial.load(state.module, team)
+    for key, (theirs, ours) in resume.shape_changes(initial.shape, job.plan.shape).items():
+        log.warning(f"{key} is {ours}, and those weights were trained with {theirs}")
+    if job.tokenizer and (own := initial.tokenizer(None)) and own.fingerprint != job.tokenizer.fingerprint:
+        log.warning("model.tokenizer_path, model.eos_id: those weights were trained with another tokenizer")

@@ -1,0 +1,73 @@
+"""manifest.json: all of a checkpoint that is no tensor, and the checksum of every file."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torchtitan_mini.errors import UserError
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+TOKENIZER_FOLDER = "tokenizer"
+
+
+class Damaged(UserError):
+    """A file is missing or differs from what was written. A failure to read it is not damage."""
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """docs/checkpoints.md describes each field. One that is added to format 1 needs a default."""
+
+    run_id: str
+    step: int
+    schedule_start: int
+    shape: dict[str, Any]
+    config: dict[str, Any]
+    tokenizer: dict[str, Any] | None
+    data_state: dict[str, Any]
+    data_identity: dict[str, Any]
+    tally: dict[str, Any]
+    metrics: dict[str, Any]
+    optimizer: dict[str, Any]
+    files: dict[str, dict[str, Any]]
+
+    def encode(self) -> bytes:
+        content = {"format_version": FORMAT_VERSION} | as_json(vars(self))
+        return json.dumps(content | {"sha256": _digest(content)}, indent=1).encode()
+
+
+def read_manifest(step_folder: Path) -> Manifest:
+    path = step_folder / MANIFEST
+    try:
+        content = json.loads(path.read_bytes())
+        # Before the checksum, which a later format may compute in another way.
+        if content["format_version"] > FORMAT_VERSION:
+            raise UserError(
+                f"{step_folder} has checkpoint format {content['format_version']}, and this version of "
+                f"torchtitan-mini reads up to format {FORMAT_VERSION}. Use a newer version"
+            )
+        if content.pop("sha256") != _digest(content):
+            raise Damaged(f"{path} does not match its checksum")
+        return Manifest(**{name: content[name] for name in content.keys() & Manifest.__dataclass_fields__})
+    except FileNotFoundError:
+        raise Damaged(f"{path} is missing") from None
+    except OSError as error:
+        raise unreadable(path, error) from None
+    except (ValueError, KeyError, TypeError):
+        raise Damaged(f"{path} is cut short or garbled") from None
+
+
+def unreadable(path: Path, error: OSError) -> UserError:
+    return UserError(f"Cannot read {path}: {error.strerror}. The checkpoint was left as it is, so try again")
+
+
+def as_json(value: Any) -> Any:
+    """The value as a manifest gives it back."""
+    return json.loads(json.dumps(value, default=str))
+
+
+def _digest(content: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()

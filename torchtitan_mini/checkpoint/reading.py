@@ -1,0 +1,152 @@
+"""Find, check and read a checkpoint, in any one process. Nothing in its files can run as code."""
+
+import hashlib
+import io
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchtitan_mini.checkpoint.folder import saved_steps
+from torchtitan_mini.checkpoint.manifest import MANIFEST, TOKENIZER_FOLDER, Damaged, Manifest, read_manifest, unreadable
+from torchtitan_mini.data import Tokenizer, load_tokenizer
+from torchtitan_mini.errors import UserError
+from torchtitan_mini.model.flavors import ModelShape
+
+INDEX = ".metadata"
+OPTIMIZER_PREFIX = "optimizer."
+
+
+@dataclass
+class Checkpoint:
+    path: Path
+    manifest: Manifest
+
+    @property
+    def shape(self) -> ModelShape:
+        return ModelShape(**self.manifest.shape)
+
+    def tokenizer(self, eos_id: int | None = None) -> Tokenizer | None:
+        """None for a run on token files that named none."""
+        if self.manifest.tokenizer is None:
+            return None
+        self.verify_tokenizer()
+        eos_id = self.manifest.tokenizer["eos_id"] if eos_id is None else eos_id
+        return load_tokenizer(str(self.path / TOKENIZER_FOLDER), eos_id)
+
+    def verify(self, share: int = 0, shares: int = 1) -> None:
+        """Check every `shares`th file, and raise `Damaged` for one that is not as it was written."""
+        with ThreadPoolExecutor(8) as threads:
+            list(threads.map(self._verify_file, list(self.manifest.files)[share::shares]))
+
+    def verify_tokenizer(self) -> None:
+        for name in self.manifest.files:
+            if name.startswith(f"{TOKENIZER_FOLDER}/"):
+                self._verify_file(name)
+
+    def weight_names(self) -> list[str]:
+        return [name for name in self._index.state_dict_metadata if not name.startswith(OPTIMIZER_PREFIX)]
+
+    def describe(self, name: str) -> Tensor:
+        """A tensor's shape and dtype, on the meta device."""
+        if name not in self._index.state_dict_metadata:
+            raise UserError(f"{self.path} holds no tensor {name}")
+        entry = self._index.state_dict_metadata[name]
+        return torch.empty(entry.size, dtype=entry.properties.dtype, device="meta")
+
+    def tensor(self, name: str) -> Tensor:
+        """The whole of it, on the CPU, whatever layout saved it."""
+        whole = torch.empty_like(self.describe(name), device="cpu")
+        self.read_into(name, whole, tuple(slice(0, size) for size in whole.shape))
+        return whole
+
+    def read_into(self, name: str, target: Tensor, box: tuple[slice, ...]) -> None:
+        """Fill `target` with that part of the whole, from only the pieces that overlap it."""
+        for chunk in self._index.state_dict_metadata[name].chunks:
+            in_target, in_chunk = [], []
+            for wanted, offset, size in zip(box, chunk.offsets, chunk.sizes, strict=True):
+                start, stop = max(wanted.start, offset), min(wanted.stop, offset + size)
+                in_target.append(slice(start - wanted.start, stop - wanted.start))
+                in_chunk.append(slice(start - offset, stop - offset))
+            if all(part.start < part.stop for part in in_chunk):
+                target[tuple(in_target)].copy_(self._piece(name, chunk.offsets)[tuple(in_chunk)])
+
+    def _piece(self, name: str, offsets: torch.Size) -> Tensor:
+        from torch.distributed.checkpoint.metadata import MetadataIndex
+
+        place = self._index.storage_data[MetadataIndex(name, offsets)]
+        stored = self._read(place.relative_path, place.offset, place.length)
+        try:
+            return torch.load(stored, map_location="cpu", weights_only=True)
+        except pickle.UnpicklingError:
+            raise UserError(f"{self.path / place.relative_path}: {name} is no plain tensor") from None
+
+    @cached_property
+    def _index(self) -> Any:
+        self._verify_file(INDEX)
+        try:
+            return _IndexUnpickler(self._read(INDEX)).load()
+        except pickle.UnpicklingError as error:
+            raise UserError(f"{self.path / INDEX}: {error}") from None
+
+    def _read(self, name: str, offset: int = 0, length: int = -1) -> io.BytesIO:
+        try:
+            with self._file(name).open("rb") as file:
+                file.seek(offset)
+                return io.BytesIO(file.read(length))
+        except OSError as error:
+            raise unreadable(self.path / name, error) from None
+
+    def _file(self, name: str) -> Path:
+        if name not in self.manifest.files or Path(name).is_absolute() or ".." in Path(name).parts:
+            raise Damaged(f"{self.path} refers to {name}, which is not one of its files")
+        return self.path / name
+
+    def _verify_file(self, name: str) -> None:
+        path, written = self._file(name), self.manifest.files[name]
+        try:
+            if (size := path.stat().st_size) != written["bytes"]:
+                raise Damaged(f"{path} has {size:,} bytes, but {written['bytes']:,} were written")
+            with path.open("rb") as file:
+                if hashlib.file_digest(file, "sha256").hexdigest() != written["sha256"]:
+                    raise Damaged(f"{path} does not match its checksum")
+        except FileNotFoundError:
+            raise Damaged(f"{path} is missing") from None
+        except OSError as error:
+            raise unreadable(path, error) from None
+
+
+def open_checkpoint(path: str | Path) -> Checkpoint:
+    """A step's folder, or the newest step under a dump folder or its `checkpoint/`. Only the manifest is checked."""
+    path = Path(path).expanduser()
+    if not path.is_dir():
+        raise UserError(f"There is no folder {path}")
+    if steps := saved_steps(path) or saved_steps(path / "checkpoint"):
+        path = steps[max(steps)]
+    if not (path / MANIFEST).exists():
+        raise UserError(f"{path} is no checkpoint of torchtitan-mini: it has no {MANIFEST}")
+    return Checkpoint(path, read_manifest(path))
+
+
+class _IndexUnpickler(pickle.Unpickler):
+    """DCP's index is a pickle, and torch's own reader would run whatever that names."""
+
+    ALLOWED = {
+        "torch.distributed.checkpoint.metadata": {
+            *("Metadata", "MetadataIndex", "TensorStorageMetadata", "ChunkStorageMetadata", "TensorProperties"),
+            *("StorageMeta", "_MEM_FORMAT_ENCODING"),
+        },
+        "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
+        "torch.serialization": {"_get_layout"},
+        "torch": {"Size", *(name for name, value in vars(torch).items() if type(value) is torch.dtype)},
+    }
+
+    def find_class(self, module: str, name: str) -> Any:
+        if name not in self.ALLOWED.get(module, ()):
+            raise pickle.UnpicklingError(f"names {module}.{name}, which has no place in a checkpoint and was not run")
+        return super().find_class(module, name)

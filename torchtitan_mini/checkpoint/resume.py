@@ -1,0 +1,128 @@
+"""Which checkpoint a job goes on from, and whether it may. This only reads, so the launcher can ask as well."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from torchtitan_mini.checkpoint.folder import DAMAGED, checkpoint_folder, saved_steps
+from torchtitan_mini.checkpoint.manifest import Damaged, Manifest, as_json, read_manifest
+from torchtitan_mini.checkpoint.reading import Checkpoint
+from torchtitan_mini.config.keys import flatten
+from torchtitan_mini.config.schema import Config
+from torchtitan_mini.data import Tokenizer
+from torchtitan_mini.errors import UserError
+from torchtitan_mini.model.flavors import ModelShape
+from torchtitan_mini.parallel.layout import Layout
+from torchtitan_mini.plan import Plan, with_absolute_paths, with_global_batch
+
+NEW_RUN = "For a new run, choose another job.dump_folder"
+
+
+def find_checkpoint(
+    config: Config, verify: Callable[[Checkpoint], object] = Checkpoint.verify_tokenizer
+) -> tuple[Checkpoint | None, dict[Path, Damaged]]:
+    """The one to resume from, if any, and the damaged ones that were passed over for it."""
+    if not config.checkpoint.enable:
+        return None, {}
+    folder = checkpoint_folder(config)
+    damaged: dict[Path, Damaged] = {}
+    for step, path in reversed(_candidates(config).items()):
+        try:
+            checkpoint = Checkpoint(path, read_manifest(path))
+            if checkpoint.manifest.step != step:
+                raise Damaged(f"{path} holds step {checkpoint.manifest.step}")
+            verify(checkpoint)
+            return checkpoint, damaged
+        except Damaged as damage:
+            damaged[path] = damage
+    if reasons := [*map(str, damaged.values())] or [f"{path} is damaged" for path in (folder / DAMAGED).glob("step-*")]:
+        raise UserError(f"{folder} has no sound checkpoint to resume from: {'; '.join(reasons)}. {NEW_RUN}")
+    return None, {}
+
+
+def settings(config: Config) -> dict[str, Any]:
+    return as_json(flatten(with_absolute_paths(config)))
+
+
+def changes(saved: dict[str, Any], present: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
+    return {key: (saved[key], value) for key, value in present.items() if key in saved and saved[key] != value}
+
+
+def with_saved_batch(config: Config, layout: Layout, manifest: Manifest) -> Config:
+    """An unset global batch keeps its saved value, if this layout can reach that."""
+    saved = manifest.config["training.global_batch_size"]
+    micro_batches, rest = divmod(saved, config.training.local_batch_size * layout.data_parallel)
+    if config.training.global_batch_size or rest or (micro_batches > 1 and config.optimizer.early_step_in_backward):
+        return config
+    return with_global_batch(config, saved)
+
+
+def starts_afresh(part: str, config: Config, manifest: Manifest, has_changed: bool = False) -> bool:
+    """An exclusion acts once. Left in the command, it would otherwise act again after every crash."""
+    has_acted = part in manifest.config["checkpoint.exclude_from_loading"]
+    return part in config.checkpoint.exclude_from_loading and (has_changed or not has_acted)
+
+
+def optimizer_has_changed(config: Config, manifest: Manifest) -> bool:
+    names = {config.optimizer.name, manifest.config["optimizer.name"]}
+    return len(names) > 1 and names != {"Adam", "AdamW"}
+
+
+def shape_changes(saved: ModelShape, present: ModelShape) -> dict[str, tuple[Any, Any]]:
+    plain = [asdict(shape) | {"norm_type": shape.norm_type.removeprefix("fused_")} for shape in (saved, present)]
+    return {f"model.{name}": values for name, values in changes(*plain).items()}
+
+
+def tokenizer_has_changed(tokenizer: Tokenizer | None, manifest: Manifest) -> bool:
+    return bool(tokenizer and manifest.tokenizer and tokenizer.fingerprint != manifest.tokenizer["fingerprint"])
+
+
+def resume_problems(plan: Plan, tokenizer: Tokenizer | None, checkpoint: Checkpoint) -> Iterator[str]:
+    config, manifest, path = plan.config, checkpoint.manifest, checkpoint.path
+    if tokenizer_has_changed(tokenizer, manifest):
+        yield f"model.tokenizer_path, model.eos_id: {path} was trained with another tokenizer. {NEW_RUN}"
+    for key, (saved, present) in shape_changes(checkpoint.shape, plan.shape).items():
+        yield f"{key}: is {present}, but {path} has {saved}. {NEW_RUN}"
+    if optimizer_has_changed(config, manifest) and "optimizer" not in config.checkpoint.exclude_from_loading:
+        yield (
+            f"optimizer.name: is {config.optimizer.name}, but {path} has the state of "
+            f'{manifest.config["optimizer.name"]}. To drop that, set checkpoint.exclude_from_loading = ["optimizer"]'
+        )
+
+
+def data_problems(identity: dict[str, Any], checkpoint: Checkpoint) -> Iterator[str]:
+    saved = checkpoint.manifest.data_identity
+    for key, value in as_json(identity).items():
+        if saved.get(key) != value:
+            yield (
+                f"{key}: is {value}, but {checkpoint.path} was trained with {saved.get(key, 'other data')}. "
+                'If that is meant, start the data afresh with checkpoint.exclude_from_loading = ["dataloader"]'
+            )
+
+
+def _candidates(config: Config) -> dict[int, Path]:
+    folder, wanted = checkpoint_folder(config), config.checkpoint.load_step
+    steps = saved_steps(folder)
+    if wanted == -1:
+        return steps
+    if _has_gone_back(config, [path for step, path in steps.items() if step > wanted]):
+        return {step: path for step, path in steps.items() if step >= wanted}
+    if wanted not in steps:
+        there = f"only the steps {', '.join(map(str, steps))}" if steps else "no checkpoint"
+        raise UserError(f"checkpoint.load_step: there is no step {wanted}, and {folder} has {there}")
+    return {wanted: steps[wanted]}
+
+
+def _has_gone_back(config: Config, later: list[Path]) -> bool:
+    """Whether the later checkpoints are this very command's, so that it is being restarted and should go on."""
+    free = {"training.steps", "training.local_batch_size"}
+    if config.training.global_batch_size is None:
+        free.add("training.global_batch_size")
+    for path in reversed(later):
+        try:
+            changed = changes(read_manifest(path).config, settings(config)).keys() - free
+        except Damaged:
+            continue
+        return not any(key.startswith(("checkpoint.load_", "optimizer", "lr_scheduler", "training")) for key in changed)
+    return False

@@ -1,0 +1,106 @@
+"""Saves a running job, in the foreground or behind it, and deletes what is no longer to be kept."""
+
+import logging
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import asdict
+
+import torch
+from torch import Tensor
+
+from torchtitan_mini import device as devices
+from torchtitan_mini.checkpoint.folder import checkpoint_folder, delete_old
+from torchtitan_mini.checkpoint.loading import Start
+from torchtitan_mini.checkpoint.manifest import Manifest
+from torchtitan_mini.checkpoint.resume import settings
+from torchtitan_mini.checkpoint.team import Team
+from torchtitan_mini.checkpoint.tensors import Piece, Snapshot, TrainingState
+from torchtitan_mini.checkpoint.writing import write_checkpoint
+from torchtitan_mini.data import TrainingData, merge_states
+from torchtitan_mini.errors import UserError
+from torchtitan_mini.metrics.history import Tally
+from torchtitan_mini.metrics.recorder import Mark
+from torchtitan_mini.preflight import Job
+
+log = logging.getLogger(__name__)
+
+TOKENIZER_FACTS = ("kind", "fingerprint", "eos_id")
+
+
+class Saver:
+    def __init__(self, job: Job, start: Start, state: TrainingState, data: TrainingData, team: Team) -> None:
+        self._job, self._start, self._state, self._data, self._team = job, start, state, data, team
+        self._config, self._folder = job.plan.config.checkpoint, checkpoint_folder(job.plan.config)
+        self._thread = ThreadPoolExecutor(1, "checkpoint")
+        self._pending: Future[None] | None = None
+        self._host_copies: dict[str, Tensor] = {}
+        if self._config.async_mode != "disabled":
+            # Now, so that a lack of memory shows at once, and the first save stalls no longer than the others.
+            team.each(lambda: len(self._copy_to_host(Snapshot(state).pieces)))
+
+    def save(self, step: int, tally: Tally, metrics: Mark) -> None:
+        began = time.perf_counter()
+        self.wait()
+        snapshot, in_background = Snapshot(self._state), self._config.async_mode != "disabled"
+        pieces = self._copy_to_host(snapshot.pieces) if in_background else snapshot.pieces
+        # After the copy, so that a slow one is waited for here and not in the next step.
+        manifest = self._manifest(step, snapshot, tally, metrics)
+        if in_background:
+            self._pending = self._thread.submit(self._write, pieces, manifest, began)
+            log.info(f"Saving step {step} in the background, after a pause of {time.perf_counter() - began:.2f} s")
+        else:
+            self._write(pieces, manifest, began)
+
+    def wait(self) -> None:
+        """For a save in the background, and raise its error."""
+        if pending := self._pending:
+            self._pending = None
+            pending.result()
+
+    def raise_if_failed(self) -> None:
+        if self._pending and self._pending.done():
+            self.wait()
+
+    def _manifest(self, step: int, snapshot: Snapshot, tally: Tally, metrics: Mark) -> Manifest:
+        plan, tokenizer = self._job.plan, self._job.tokenizer
+        data_states, digests = zip(*self._team.gather((self._data.state(), snapshot.digest)), strict=True)
+        if len(set(digests)) > 1:
+            raise UserError(
+                f"optimizer.name: {plan.config.optimizer.name} cannot be saved. It has state that differs between "
+                "ranks, but is neither a DTensor nor shaped as its parameter's shard"
+            )
+        return Manifest(
+            run_id=self._start.run_id,
+            step=step,
+            schedule_start=self._start.schedule_start,
+            shape=asdict(plan.shape),
+            config=settings(plan.resolved_config),
+            tokenizer={name: getattr(tokenizer, name) for name in TOKENIZER_FACTS} if tokenizer else None,
+            data_state=merge_states(list(data_states)),
+            data_identity=self._data.identity(),
+            tally=asdict(tally),
+            metrics=metrics,
+            optimizer=snapshot.optimizer,
+            files={},
+        )
+
+    def _copy_to_host(self, pieces: dict[str, Piece]) -> dict[str, Piece]:
+        pinned = self._config.async_mode == "async_with_pinned_mem"
+        for name, (values, _, _) in pieces.items():
+            held = self._host_copies.get(name)
+            if held is None or (held.shape, held.dtype) != (values.shape, values.dtype):
+                pin = pinned and devices.is_gpu(values.device)
+                held = self._host_copies[name] = torch.empty(values.shape, dtype=values.dtype, pin_memory=pin)
+            held.copy_(values)
+        return {name: piece._replace(values=self._host_copies[name]) for name, piece in pieces.items()}
+
+    def _write(self, pieces: dict[str, Piece], manifest: Manifest, began: float) -> None:
+        path, tokenizer = self._folder / f"step-{manifest.step}", self._job.tokenizer
+        write_checkpoint(path, pieces, manifest, tokenizer.files if tokenizer else {}, self._team)
+        log.info(f"Saved {path} in {time.perf_counter() - began:.2f} s")
+        # Weights whose last step was not finite may be beyond repair, and must not push out better ones.
+        if not manifest.tally["skipped_in_a_row"]:
+            try:
+                self._team.first(lambda: delete_old(self._folder, self._config, manifest.run_id))
+            except OSError as error:
+                log.warning(f"Could not delete an old checkpoint: {error}")

@@ -1,0 +1,147 @@
+"""Between the live model and optimizers, and a checkpoint's named tensors with their description in JSON."""
+
+import copy
+import hashlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, distribute_tensor
+
+from torchtitan_mini.checkpoint.reading import OPTIMIZER_PREFIX, Checkpoint
+from torchtitan_mini.errors import UserError
+from torchtitan_mini.optim.optimizers import Optimizers
+from torchtitan_mini.parallel.shards import holds_first_copy, local, own_shard
+
+
+class Piece(NamedTuple):
+    """The part of a tensor that this rank writes."""
+
+    values: Tensor
+    offsets: torch.Size
+    whole_size: torch.Size
+
+
+class Snapshot:
+    """What this rank has to save. The pieces share the live tensors' storage."""
+
+    def __init__(self, state: "TrainingState") -> None:
+        self.pieces: dict[str, Piece] = {}
+        self._unsharded = hashlib.sha256()
+        for name, weight in state.module.state_dict().items():
+            self._add(name, weight, like=weight)
+        self.optimizer = {
+            name: self._describe(OPTIMIZER_PREFIX + name, kept, parameter)
+            for name, parameter, table, fixed in state.tables()
+            if (kept := {key: value for key, value in table.items() if key not in fixed})
+        }
+        # Of all that only rank 0's copy is saved, so it has to be the same on all ranks.
+        self.digest = hashlib.sha256(self._unsharded.digest() + repr(self.optimizer).encode()).hexdigest()
+
+    def _add(self, name: str, values: Tensor, like: Tensor) -> None:
+        if isinstance(like, DTensor):
+            if holds_first_copy(like, dist.get_rank()) and local(values).numel():
+                offsets = torch.Size(part.start for part in own_shard(like)[1])
+                self.pieces[name] = Piece(local(values), offsets, like.shape)
+        elif dist.get_rank() == 0:
+            self.pieces[name] = Piece(values.detach(), torch.Size([0] * values.ndim), values.shape)
+
+    def _describe(self, name: str, value: Any, parameter: Tensor) -> Any:
+        if isinstance(value, Tensor):
+            kind = _kind(value, parameter)
+            if kind in ("sharded", "local"):
+                self._add(name, value, like=parameter)
+            else:
+                whole = (value.full_tensor() if isinstance(value, DTensor) else value).detach().cpu()
+                self._unsharded.update(whole.contiguous().view(-1).view(torch.uint8).numpy().tobytes())
+                self._add(name, whole, like=whole)
+            return {"tensor": name, "kind": kind}
+        if isinstance(value, dict) and all(isinstance(key, str | int) for key in value):
+            return {"dict": [[key, self._describe(f"{name}.{key}", inner, parameter)] for key, inner in value.items()]}
+        if isinstance(value, list | tuple):
+            items = [self._describe(f"{name}.{index}", inner, parameter) for index, inner in enumerate(value)]
+            return {"list" if isinstance(value, list) else "tuple": items}
+        if value is None or isinstance(value, int | float | str | np.number):
+            return value.item() if isinstance(value, np.number) else value
+        raise UserError(
+            f"optimizer.name: {name} is a {type(value).__name__}. A checkpoint holds only tensors, numbers, text, "
+            "and lists and dicts of them"
+        )
+
+
+class TrainingState:
+    def __init__(self, optimizers: Optimizers) -> None:
+        self.module, self._members = optimizers.model.module, optimizers.members
+        groups = [group for member in self._members for group in member.param_groups]
+        self._settings = {
+            id(group): {key: copy.copy(value) for key, value in group.items() if key not in ("params", "lr")}
+            for group in groups
+        }
+
+    def tables(self) -> Iterator[tuple[str, Tensor, dict[Any, Any], set[Any]]]:
+        """Each dict that an optimizer may keep state in: its name, a parameter, itself, and the keys to leave out."""
+        names: dict[Tensor, str] = {parameter: name for name, parameter in self.module.named_parameters()}
+        for member in self._members:
+            for group in member.param_groups:
+                for parameter in group["params"]:
+                    yield names[parameter], parameter, member.state[parameter], set()
+                # Some count in their groups. What they have not changed there is a setting, and the config's to give.
+                settings = self._settings[id(group)]
+                fixed = {key for key, value in settings.items() if repr(group.get(key)) == repr(value)}
+                for parameter in group["params"][:1]:
+                    yield f"{names[parameter]}.group", parameter, group, fixed | {"params", "lr"}
+            first = next(parameter for group in member.param_groups for parameter in group["params"])
+            yield f"{names[first]}.shared", first, member.state, {key for key in member.state if key in names}
+
+    def load_optimizers(self, checkpoint: Checkpoint) -> None:
+        for name, parameter, table, _ in self.tables():
+            if saved := checkpoint.manifest.optimizer.get(name):
+                table.update(_rebuild(checkpoint, saved, table, parameter))
+
+
+def load_weights(checkpoint: Checkpoint, module: nn.Module) -> None:
+    weights = module.state_dict()
+    if odd := sorted(weights.keys() ^ set(checkpoint.weight_names())):
+        raise UserError(f"{checkpoint.path} and the model differ: only one of them has {', '.join(odd[:3])}")
+    for name, weight in weights.items():
+        _fill(checkpoint, name, weight, like=weight)
+
+
+def _kind(value: Tensor, parameter: Any) -> str:
+    if isinstance(value, DTensor):
+        return "sharded" if (value.shape, value.placements) == (parameter.shape, parameter.placements) else "replicated"
+    if value.ndim and value.shape == local(parameter).shape:
+        return "local"
+    return "plain" if value.device == parameter.device else "host"
+
+
+def _rebuild(checkpoint: Checkpoint, saved: Any, built: Any, parameter: Any) -> Any:
+    """A tensor that the optimizer has already made is filled in place: it is where the update needs it."""
+    if not isinstance(saved, dict):
+        return saved
+    if "dict" in saved:
+        built = built if isinstance(built, dict) else {}
+        return {key: _rebuild(checkpoint, inner, built.get(key), parameter) for key, inner in saved["dict"]}
+    if "tensor" not in saved:
+        ((kind, items),) = saved.items()
+        return (list if kind == "list" else tuple)(_rebuild(checkpoint, inner, None, parameter) for inner in items)
+    name, kind = saved["tensor"], saved["kind"]
+    if kind == "replicated":
+        placements = built.placements if isinstance(built, DTensor) else None
+        return distribute_tensor(checkpoint.tensor(name), parameter.device_mesh, placements, src_data_rank=None)
+    if not isinstance(built, Tensor):
+        form = {"sharded": parameter, "local": local(parameter)}.get(kind, checkpoint.describe(name))
+        device = "cpu" if kind == "host" else parameter.device
+        built = torch.zeros_like(form, dtype=checkpoint.describe(name).dtype, device=device)
+    _fill(checkpoint, name, built, like=parameter if kind in ("sharded", "local") else built)
+    return built
+
+
+def _fill(checkpoint: Checkpoint, name: str, target: Tensor, like: Tensor) -> None:
+    if (saved := checkpoint.describe(name).shape) != like.shape:
+        raise UserError(f"{checkpoint.path}: {name} is {list(saved)} there, but {list(like.shape)} here")
+    box = own_shard(like)[1] if isinstance(like, DTensor) else tuple(slice(0, size) for size in saved)
+    checkpoint.read_into(name, local(target), box)
