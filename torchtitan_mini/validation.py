@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from torchtitan_mini import device as devices
+from torchtitan_mini.errors import UserError
 from torchtitan_mini.model.loss import IGNORED_LABEL
 from torchtitan_mini.parallel.fsdp import ShardedModel, reshard
 from torchtitan_mini.parallel.mesh import sum_over_data_ranks
@@ -30,4 +31,6 @@ def validation_loss(model: ShardedModel, batches: Iterator[np.ndarray], rows: in
         targets += sequences * seq_len
     model.module.train()
     reshard(model.module)
+    if not targets:
+        raise UserError(f"validation.dataset: holds less than one sequence of training.seq_len {seq_len}")
     return sum_over_data_ranks(total, model.mesh).item() / targets

@@ -89,7 +89,7 @@ def _report(error: BaseException) -> None:
         message = f"Rank {rank} failed:\n{''.join(traceback.format_exception(error))}"
     if own_file := os.environ.get("TORCHELASTIC_ERROR_FILE"):
         # That lies in this rank's folder, inside the folder of torchrun's present attempt.
-        with suppress(FileNotFoundError):
+        with suppress(OSError):
             try:
                 with open(Path(own_file).parents[1] / FIRST_ERROR, "x", encoding="utf-8") as file:
                     file.write(message)
@@ -104,7 +104,8 @@ def _end_with(launcher: int) -> None:
     """torchrun starts each rank in a session of its own, where it would outlive a launcher that was killed."""
     while os.getppid() == launcher:
         time.sleep(0.1)
-    os.killpg(0, signal.SIGKILL)
+    # With its children, such as compilers, unless it shares its process group with others.
+    os.kill(0 if os.getpgrp() == os.getpid() else os.getpid(), signal.SIGKILL)
 
 
 if __name__ == "__main__":

@@ -114,7 +114,7 @@ def _explain(failures: list[Any], logs: Path) -> int:
     """Print why the job failed, and give its exit status."""
     # SIGTERM is how torchrun ends the others. A rank that died of another signal had no chance to report.
     crashed = [failure for failure in failures if failure.exitcode < 0 and failure.exitcode != -signal.SIGTERM]
-    reports = [file.read_text(encoding="utf-8") for file in logs.rglob(worker.FIRST_ERROR)]
+    reports = [file.read_text(encoding="utf-8") for file in logs.rglob(worker.FIRST_ERROR) if file.stat().st_size]
     if reports and not crashed:
         print(reports[0], file=sys.stderr)
         return 1

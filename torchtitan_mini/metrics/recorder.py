@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from torchtitan_mini.config.schema import MetricsConfig
+from torchtitan_mini.errors import UserError
 from torchtitan_mini.metrics.formats import console_line, json_object, scalars
 from torchtitan_mini.metrics.meter import Report
 
@@ -76,15 +77,19 @@ class Recorder:
             self._tensorboard.close()
 
     def _write(self, line: dict[str, Any], tagged: dict[str, float]) -> None:
-        if self._lines:
-            # JSON has no NaN.
-            line = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in line.items()}
-            with self._lines.open("a", encoding="utf-8") as file:
-                print(json.dumps(line), file=file)
-        if self._tensorboard:
-            for tag, value in tagged.items():
-                self._tensorboard.add_scalar(tag, value, line["step"])
-            self._tensorboard.flush()
+        # JSON has no NaN.
+        line = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in line.items()}
+        try:
+            if self._lines:
+                with self._lines.open("a", encoding="utf-8") as file:
+                    print(json.dumps(line), file=file)
+            if self._tensorboard:
+                for tag, value in tagged.items():
+                    self._tensorboard.add_scalar(tag, value, line["step"])
+                self._tensorboard.flush()
+        except OSError as error:
+            self._tensorboard = None  # Closing it would fail again, and hide this.
+            raise UserError(f"Could not write the metrics in {self._folder}: {error.strerror}") from None
 
 
 def _first_line(file: Path) -> str:
