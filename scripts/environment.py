@@ -1,6 +1,7 @@
 """Print the path of a Python that has the given requirement files' packages, making .venv/ if this one lacks them."""
 
 import fcntl
+import re
 import subprocess
 import sys
 from importlib import metadata
@@ -9,7 +10,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 VENV = ROOT / ".venv"
 OLDEST_PYTHON = (3, 11)
-OLDEST = {"torch": (2, 11), "pydantic": (2, 7), "datasets": (4, 0), "tomli": (2, 1)}
+OLDEST = {"torch": (2, 11), "pydantic": (2, 7), "datasets": (4, 0), "tomli": (2, 1), "sentencepiece": (0, 2, 3)}
 
 
 def has_packages(file: Path) -> bool:
@@ -18,7 +19,9 @@ def has_packages(file: Path) -> bool:
         versions = {name: metadata.version(name) for name in names}
     except metadata.PackageNotFoundError:
         return False
-    return all(tuple(map(int, versions[name].split(".")[:2])) >= OLDEST[name] for name in OLDEST if name in versions)
+    return all(
+        tuple(map(int, re.findall(r"\d+", versions[name]))) >= OLDEST[name] for name in OLDEST if name in versions
+    )
 
 
 def stamp(file: Path) -> Path:

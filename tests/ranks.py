@@ -1,5 +1,6 @@
 """Run code on several ranks. They fork from a process that has torch imported, so a start costs little."""
 
+import faulthandler
 import json
 import multiprocessing
 import os
@@ -53,6 +54,7 @@ def on_ranks(count, function, *arguments, gpu=False):
 def _rank(pipe, environment, function, arguments):
     import torch
 
+    faulthandler.enable()
     os.environ.clear()
     os.environ.update(environment)
     torch.set_num_threads(1)
