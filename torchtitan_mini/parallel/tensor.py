@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+import torch._functorch.config
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
@@ -28,6 +29,12 @@ def apply_tensor_parallel(model: Llama, mesh: DeviceMesh, loss: ChunkedLoss) -> 
         "layers.*.feed_forward.w2": into_stream,
     }
     parallelize_module(model, mesh, plan, src_data_rank=None)
+    # The embedding's result is still in flight, inside a wrapper without storage. A copy waits for it, so that the
+    # first block gets what the others get, and shares their graph.
+    model.tok_embeddings.register_forward_hook(lambda module, tokens, stream: stream.clone())
+    # This cache's key for a DTensor omits what it wraps and its process groups, so it can return a graph made for
+    # other inputs: seen as a crash on a warm cache. Inductor's own cache, which saves most of the time, stays on.
+    torch._functorch.config.enable_autograd_cache = False
 
     if model.output.weight is not None:
         model.output.weight = nn.Parameter(distribute_tensor(model.output.weight, mesh, [Shard(0)], src_data_rank=None))
