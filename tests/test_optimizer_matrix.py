@@ -163,3 +163,9 @@ def test_a_changing_rate_adds_no_graph():
     ]
     counts = on_ranks(1, graphs_after_each_step, [settings for settings, _ in expected])[0]
     assert counts == [[graphs] * 20 for _, graphs in expected]
+
+
+@pytest.mark.slow
+def test_all_blocks_share_one_graph_under_tensor_parallelism():
+    settings = LAYOUTS["tp"][1] | {"compile.components": "model,loss,optimizer"}
+    assert on_ranks(2, graphs_after_each_step, [settings]) == [[[5] * 20]] * 2

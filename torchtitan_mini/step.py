@@ -12,7 +12,7 @@ from torchtitan_mini.compiler import compiler_for
 from torchtitan_mini.config.schema import CompileConfig
 from torchtitan_mini.errors import UserError, refuse
 from torchtitan_mini.model.loss import IGNORED_LABEL
-from torchtitan_mini.optim.clipping import Clipper
+from torchtitan_mini.optim.clipping import Clipper, Verdict
 from torchtitan_mini.optim.optimizers import coverage_problems
 from torchtitan_mini.optim.path import choose_updates
 from torchtitan_mini.optim.schedule import Schedule
@@ -59,12 +59,16 @@ class TrainStep:
             raise UserError("optimizer.early_step_in_backward: cannot accumulate. Give a step one micro-batch")
         lr = self.schedule.apply(step)
         loss_share, targets = self._backward(micro_batches)
+        verdict = self.update(loss_share)
+        return StepResult(verdict.loss_sum, targets, verdict.grad_norm, verdict.non_finite, lr)
+
+    def update(self, loss_share: Tensor) -> Verdict:
         verdict = self._clipper(self._gradient_shards(), self._copies, loss_share.to(self._copies.device))
         for update in self._updates:
             update(verdict)
         for parameter in self._parameters:
             parameter.grad = None
-        return StepResult(verdict.loss_sum, targets, verdict.grad_norm, verdict.non_finite, lr)
+        return verdict
 
     def _backward(self, micro_batches: Sequence[MicroBatch]) -> tuple[Tensor, Tensor]:
         model = self.model

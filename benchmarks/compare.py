@@ -1,0 +1,213 @@
+"""Tokens a second and memory beside torchtitan 0.2.2, on the same work.
+
+    python -m venv PEER && PEER/bin/pip install torch==2.13.0 torchtitan==0.2.2
+    python benchmarks/compare.py --peer-python PEER/bin/python [--layout fsdp2] [--vocab-size 128256]
+
+Without --peer-python, the baseline is a plain compiled transformers loop. Both sides are compiled, read the same text
+with the same tokenizer, and are timed from outside, by when their log lines arrive.
+"""
+
+import argparse
+import json
+import os
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+
+import psutil
+import torch
+from common import ROOT, flags, header, plan_from, row
+
+from torchtitan_mini import device as devices
+from torchtitan_mini.model.llama import meta_llama
+from torchtitan_mini.model.size import flops_per_token
+
+SHAPES = {
+    "tiny": dict(dim=32, n_layers=1, n_heads=4, n_kv_heads=2, ffn_hidden_dim=256, vocab_size=2048),
+    "57M": dict(dim=512, n_layers=8, n_heads=8, n_kv_heads=2, ffn_hidden_dim=1536, vocab_size=32768),
+    "1B": dict(dim=2048, n_layers=16, n_heads=32, n_kv_heads=8, ffn_hidden_dim=8192, vocab_size=128256),
+    "8B": dict(dim=4096, n_layers=32, n_heads=32, n_kv_heads=8, ffn_hidden_dim=14336, vocab_size=128256),
+}
+LAYOUTS = {"one": (1, 1), "fsdp2": (2, 1), "tp2": (2, 2)}  # Ranks, and the tensor degree.
+STEP_LINE = re.compile(r"step:\s*(\d+)\s+loss:\s*(\S+).*memory:\s*([\d.]+)GiB.*[wt]ps: ([\d,]+)")
+
+
+@dataclass
+class Run:
+    rates: list[float]
+    """Tokens a second over all ranks, for each interval between log lines after the warm-up."""
+    logged_over_measured: float
+    first_step_seconds: float
+    memory_gib: float
+
+
+def parse(argv: list[str] | None = None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--peer-python", help="a Python that has torchtitan 0.2.2")
+    parser.add_argument("--shape", choices=SHAPES, default="57M")
+    parser.add_argument("--layers", type=int)
+    parser.add_argument("--vocab-size", type=int)
+    parser.add_argument("--layout", choices=LAYOUTS, default="one")
+    parser.add_argument("--seq-len", type=int, default=1024)
+    parser.add_argument("--batch", type=int, default=4, help="the global batch")
+    parser.add_argument("--our-batch", type=int, help="another for us, to compare each side at its best")
+    parser.add_argument("--precision", choices=["bfloat16", "float32"], help="default: bfloat16 where it is native")
+    parser.add_argument("--steps", type=int, default=6)
+    parser.add_argument("--warmup", type=int, default=2, help="steps left out of the timing")
+    parser.add_argument("--log-freq", type=int, default=1)
+    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--same-allocator-only", action="store_true", help="leave out the baseline as it ships")
+    parser.add_argument("--eager", action="store_true")
+    options = parser.parse_args(argv)
+    options.model = SHAPES[options.shape] | {
+        key: value for key, value in [("n_layers", options.layers), ("vocab_size", options.vocab_size)] if value
+    }
+    options.precision = options.precision or ("bfloat16" if devices.has_bfloat16(devices.local_device()) else "float32")
+    if not options.peer_python and options.layout != "one":
+        parser.error("the transformers loop runs on one rank only")
+    return options
+
+
+def write_data(folder: Path) -> None:
+    """Python's own library as rows of text, and a small tokenizer trained on them."""
+    from tokenizers import ByteLevelBPETokenizer
+
+    files = sorted(Path(os.__file__).parent.glob("*.py"))
+    texts = [text[start : start + 2000] for file in files if (text := file.read_text("utf-8")) for start in (0, 2000)]
+    texts = [text for text in texts * 40 if text]
+    (folder / "corpus.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+    tokenizer = ByteLevelBPETokenizer()
+    tokenizer.train_from_iterator(set(texts), 2048, show_progress=False, special_tokens=["<s>", "</s>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"bos_token": "<s>", "eos_token": "</s>"}))
+
+
+def shared_settings(options: argparse.Namespace, folder: Path, batch: int) -> dict:
+    ranks, tensor = LAYOUTS[options.layout]
+    return {
+        "job.dump_folder": folder / "out",
+        "training.dataset_path": folder / "corpus.jsonl",
+        "training.local_batch_size": batch * tensor // ranks,
+        "training.seq_len": options.seq_len,
+        "training.steps": options.steps,
+        "training.mixed_precision_param": options.precision,
+        "lr_scheduler.warmup_steps": 2,
+        "parallelism.tensor_parallel_degree": tensor,
+        "activation_checkpoint.mode": "none",
+        "metrics.log_freq": options.log_freq,
+    }
+
+
+def our_settings(options: argparse.Namespace, folder: Path) -> dict:
+    own = {"model.tokenizer_path": folder, "compile.enable": not options.eager, "metrics.enable_tensorboard": False}
+    model = {f"model.{key}": value for key, value in options.model.items()}
+    return shared_settings(options, folder, options.our_batch or options.batch) | model | own
+
+
+def baseline_command(options: argparse.Namespace, folder: Path) -> list[str]:
+    settings = shared_settings(options, folder, options.batch)
+    if not options.peer_python:
+        everything = json.dumps(settings | options.model | {"eager": options.eager}, default=str)
+        return [sys.executable, str(ROOT / "benchmarks" / "transformers_loop.py"), everything]
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--local-ranks-filter=0"]
+    script = [f"--nproc-per-node={LAYOUTS[options.layout][0]}", str(ROOT / "benchmarks" / "peer.py")]
+    own = [f"--model.hf_assets_path={folder}", "--metrics.disable_color_printing"]
+    own += [] if options.eager else ["--compile.enable"]
+    return [options.peer_python, *torchrun, *script, json.dumps(options.model), *flags(settings), *own]
+
+
+def measure(command: list[str], environment: dict, options: argparse.Namespace, batch: int) -> Run:
+    start, output, lines, peak = time.perf_counter(), [], {}, 0
+
+    def watch_memory() -> None:
+        nonlocal peak
+        while process.poll() is None:
+            with suppress(psutil.Error):
+                family = [psutil.Process(process.pid), *psutil.Process(process.pid).children()]
+                peak = max(peak, *(member.memory_info().rss for member in family))
+            time.sleep(0.05)
+
+    pipes = dict(stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    with subprocess.Popen(
+        command, cwd=ROOT, env=os.environ | {"PYTHONUNBUFFERED": "1"} | environment, **pipes
+    ) as process:
+        threading.Thread(target=watch_memory, daemon=True).start()
+        for text in process.stdout:
+            output.append(text)
+            if found := STEP_LINE.search(text):
+                values = [float(field.replace(",", "")) for field in found.groups()]
+                lines.setdefault(int(values[0]), (time.perf_counter(), *values[1:]))
+    if process.returncode:
+        raise RuntimeError("".join(output[-40:]))
+    if not lines[max(lines)][1] < lines[1][1]:
+        raise RuntimeError(f"The loss did not fall: {lines}")
+
+    timed = [step for step in sorted(lines) if step >= options.warmup]
+    rates = [(b - a) * batch * options.seq_len / (lines[b][0] - lines[a][0]) for a, b in pairwise(timed)]
+    logged = [lines[step][3] * LAYOUTS[options.layout][0] for step in timed[1:]]
+    memory = max(line[2] for line in lines.values()) if devices.gpu_count() else peak / devices.GIB
+    return Run(rates, statistics.median(logged) / statistics.median(rates), lines[1][0] - start, memory)
+
+
+def matmul_peak(precision: str) -> float:
+    """FLOP/s of the best of many large products, on all cores or on one GPU."""
+    device = devices.local_device()
+    size = 8192 if devices.is_gpu(device) else 1536
+    x, best = torch.randn(size, size, device=device, dtype=getattr(torch, precision)), 0.0
+    for _ in range(10):
+        start = time.perf_counter()
+        [x @ x for _ in range(3)][-1][0, 0].item()
+        best = max(best, 6 * size**3 / (time.perf_counter() - start))
+    return best
+
+
+def main(options: argparse.Namespace) -> None:
+    ranks = LAYOUTS[options.layout][0]
+    tuned = devices.process_environment(ranks)
+    threads = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", tuned["OMP_NUM_THREADS"])}
+    baseline = "torchtitan 0.2.2" if options.peer_python else "plain transformers loop"
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = Path(temporary)
+        write_data(folder)
+        ours = [sys.executable, "-m", "torchtitan_mini", "train", *flags(our_settings(options, folder))]
+        sides = {"torchtitan_mini": (ours, threads | {"NGPU": str(ranks)}, options.our_batch or options.batch)}
+        sides[f"{baseline}, same allocator"] = baseline_command(options, folder), tuned | threads, options.batch
+        if not options.same_allocator_only:
+            sides[f"{baseline}, as it ships"] = baseline_command(options, folder), threads, options.batch
+        runs = {name: [] for name in sides}
+        for _ in range(options.rounds):
+            for name, (command, environment, batch) in sides.items():
+                runs[name].append(measure(command, environment, options, batch))
+                print(name, runs[name][-1], file=sys.stderr)
+        flops = flops_per_token(meta_llama(plan_from(our_settings(options, folder), ranks).shape), options.seq_len)
+
+    rates = {name: [rate for run in side for rate in run.rates] for name, side in runs.items()}
+    our_rates = rates["torchtitan_mini"]
+    print(f"\n{options.model}, {options.layout}, {options.precision}, batch {options.batch} x {options.seq_len}\n")
+    header("", "Tokens/s", "Ours over it (least, most)", "Peak GiB a rank", "First step, s", "Logged over measured")
+    for name, side in runs.items():
+        ratio = statistics.median(our_rates) / statistics.median(rates[name])
+        spread = f"{min(our_rates) / max(rates[name]):.2f}, {max(our_rates) / min(rates[name]):.2f}"
+        row(
+            name,
+            f"{statistics.median(rates[name]):,.0f}",
+            "" if rates[name] is our_rates else f"{ratio:.2f} ({spread})",
+            f"{max(run.memory_gib for run in side):.2f}",
+            ", ".join(f"{run.first_step_seconds:.0f}" for run in side),
+            f"{statistics.median(run.logged_over_measured for run in side):.3f}",
+        )
+    peak = matmul_peak(options.precision) * (ranks if devices.gpu_count() else 1)
+    share = statistics.median(our_rates) * flops / peak
+    print(f"\nOur share of the measured matmul peak of {peak / 1e9:,.0f} GFLOP/s: {share:.0%}")
+
+
+if __name__ == "__main__":
+    main(parse())

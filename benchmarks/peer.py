@@ -1,0 +1,80 @@
+"""One rank of torchtitan 0.2.2, in its own environment: peer.py SHAPE_JSON [its flags]. compare.py starts this.
+
+Its files stay as they are. It is given a shape and a corpus, and on a CPU the device calls that it expects of CUDA.
+"""
+
+import importlib.util
+import json
+import resource
+import sys
+import types
+from unittest import mock
+
+import torch
+from torch.distributed.fsdp import FSDPModule
+
+
+class CpuAsDevice:
+    def __getattr__(self, name):
+        return lambda *_: 0
+
+    def get_device_name(self, _):
+        return "CPU"
+
+    def get_device_properties(self, _):
+        return types.SimpleNamespace(total_memory=2**40)
+
+    def memory_stats(self, _):
+        used = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        return {f"{kind}_bytes.all.peak": used for kind in ("active", "reserved")}
+
+
+def run_on_gloo() -> None:
+    as_cpu = {"_get_available_device_type": lambda: "cpu", "_get_device_module": lambda _: CpuAsDevice()}
+    with mock.patch.multiple(torch._utils, **as_cpu):
+        import torchtitan.tools.utils  # noqa: F401
+
+    set_factor = FSDPModule.set_gradient_divide_factor
+
+    def set_factor_for_a_plain_sum(self, factor):
+        self.set_force_sum_reduction_for_comms(True)
+        set_factor(self, factor)
+
+    FSDPModule.set_gradient_divide_factor = set_factor_for_a_plain_sum
+
+
+def survive_compiled_tensor_parallelism() -> None:
+    """On torch 2.13 it otherwise crashes, or gets a wrong loss from a warm cache."""
+    from torch._functorch import config
+    from torch.distributed import _functional_collectives
+
+    config.enable_autograd_cache = False
+    _functional_collectives._maybe_wrap_tensor = _functional_collectives.wait_tensor
+
+
+def main() -> None:
+    shape = json.loads(sys.argv.pop(1))
+    if importlib.util.find_spec("triton") is None:
+        sys.modules["torchtitan.models.moe.kernels"] = mock.Mock()
+    if not torch.cuda.is_available():
+        run_on_gloo()
+    if "--parallelism.tensor_parallel_degree=1" not in sys.argv:
+        survive_compiled_tensor_parallelism()
+
+    import datasets
+    from torchtitan import train
+    from torchtitan.hf_datasets import text_datasets
+    from torchtitan.models import llama3
+
+    # It rounds a fraction of the width up to `multiple_of`, so a small fraction gives exactly that.
+    sizing = {"multiple_of": shape.pop("ffn_hidden_dim"), "ffn_dim_multiplier": 0.1}
+    llama3.llama3_args["compared"] = llama3.TransformerModelArgs(**shape, **sizing)
+    text_datasets.DATASETS["compared"] = text_datasets.DatasetConfig(
+        "", lambda path: datasets.Dataset.from_json(path), lambda row: row["text"]
+    )
+    sys.argv += ["--model.name=llama3", "--model.flavor=compared", "--training.dataset=compared"]
+    train.main(train.Trainer)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,51 @@
+"""compare.py's baseline where torchtitan is not installed: a plain compiled transformers loop on one device."""
+
+import json
+import sys
+import time
+from pathlib import Path
+
+import torch
+from tokenizers import Tokenizer
+from transformers import LlamaConfig, LlamaForCausalLM
+
+
+def main(settings: dict) -> None:
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    corpus = Path(settings["training.dataset_path"])
+    texts = [json.loads(line)["text"] for line in corpus.read_text().splitlines()]
+    encoded = Tokenizer.from_file(str(corpus.with_name("tokenizer.json"))).encode_batch(texts)
+    tokens = torch.tensor([token for text in encoded for token in text.ids], device=device)
+    shape = settings["training.local_batch_size"], settings["training.seq_len"]
+    config = LlamaConfig(
+        vocab_size=settings["vocab_size"],
+        hidden_size=settings["dim"],
+        intermediate_size=settings["ffn_hidden_dim"],
+        num_hidden_layers=settings["n_layers"],
+        num_attention_heads=settings["n_heads"],
+        num_key_value_heads=settings["n_kv_heads"],
+        use_cache=False,
+    )
+    with torch.device(device):
+        model = LlamaForCausalLM(config)
+    forward = model if settings["eager"] else torch.compile(model)
+    optimizer = torch.optim.AdamW(model.parameters(), 8e-4, betas=(0.9, 0.95), weight_decay=0.1, fused=True)
+    batches, since, seen = tokens.split(shape[0] * shape[1]), time.perf_counter(), 0
+    for step in range(1, settings["training.steps"] + 1):
+        batch = batches[step % (len(batches) - 1)].view(shape)
+        with torch.autocast(device, torch.bfloat16, enabled=settings["training.mixed_precision_param"] == "bfloat16"):
+            loss = forward(input_ids=batch, labels=batch).loss
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        seen += batch.numel()
+        if step == 1 or step % settings["metrics.log_freq"] == 0:
+            value, memory = loss.item(), torch.cuda.max_memory_reserved() / 2**30 if device == "cuda" else 0
+            rate = seen / (time.perf_counter() - since)
+            print(f"step: {step}  loss: {value:.4f}  memory: {memory:.2f}GiB  wps: {rate:.0f}")
+            since, seen = time.perf_counter(), 0
+
+
+if __name__ == "__main__":
+    main(json.loads(sys.argv[1]))

@@ -1,0 +1,90 @@
+"""The paths that differ on a GPU. What no other file covers on a CPU runs on both."""
+
+import pytest
+import torch
+from plain import assert_all_close, global_batch, plain_backward, plain_model
+from ranks import metrics, on_ranks, train
+from sharded import builder, own_micro_batches, step_and_gradients, whole_weights
+from test_gradients import PER_OP, VARIANTS, compare_variants
+from test_muon import compare_with_one_process
+from test_optimizer_matrix import ADAMW_CELLS, CELLS, IN_BACKWARD, check_cells, compiled
+
+cuda = pytest.mark.cuda
+both = pytest.mark.parametrize("gpu", [False, pytest.param(True, marks=cuda)], ids=["cpu", "gpu"])
+
+
+@cuda
+def test_gradients_on_a_gpu():
+    on_ranks(1, compare_variants, {}, [*VARIANTS, {"compile.enable": True}], gpu=True)
+
+
+@cuda
+def test_optimizer_paths_on_a_gpu():
+    on_ranks(1, check_cells, {}, CELLS, gpu=True)
+    on_ranks(1, check_cells, IN_BACKWARD, ADAMW_CELLS, gpu=True)
+    on_ranks(1, check_cells, compiled("inductor"), ADAMW_CELLS, gpu=True)
+    on_ranks(1, compare_with_one_process, {}, [{}], gpu=True)
+
+
+def compare_bfloat16_with_float32(settings):
+    with builder() as build:
+        plan, step = build({"training.mixed_precision_param": "bfloat16", "model.head_dim": 64} | settings)
+        model = plain_model(plan)
+        plain_backward(model, *global_batch(plan))
+        _, gradients = step_and_gradients(plan, step, *global_batch(plan))
+        for name, parameter in model.named_parameters():
+            assert (gradients[name] - parameter.grad).norm() < 0.03 * parameter.grad.norm(), name
+
+
+@both
+def test_eager_bfloat16_gradients(gpu):
+    on_ranks(1, compare_bfloat16_with_float32, PER_OP, gpu=gpu)
+
+
+@pytest.mark.parametrize("gpu", [pytest.param(False, marks=pytest.mark.slow), pytest.param(True, marks=cuda)])
+def test_compiled_bfloat16_gradients(gpu):
+    on_ranks(1, compare_bfloat16_with_float32, PER_OP | {"compile.enable": True}, gpu=gpu)
+
+
+def weights_after_two_steps(offload):
+    with builder(cpu_offload=offload) as build:
+        plan, step = build({"training.enable_cpu_offload": offload, "optimizer.eps": 1e-5})
+        for number in (1, 2):
+            step(number, own_micro_batches(plan, step, *global_batch(plan, number)))
+        return whole_weights(step)
+
+
+@both
+def test_eager_offload_gives_the_same_update(gpu):
+    assert_all_close(*(on_ranks(1, weights_after_two_steps, offload, gpu=gpu)[0] for offload in (True, False)))
+
+
+def step_without_waiting():
+    with builder() as build:
+        plan, step = build({"training.mixed_precision_param": "auto", "training.global_batch_size": 4})
+        batch = own_micro_batches(plan, step, *global_batch(plan))
+        step(1, batch)
+        torch.cuda.set_sync_debug_mode("error")
+        result = step(2, batch)
+        torch.cuda.set_sync_debug_mode("default")
+        return result.loss.item()
+
+
+@cuda
+def test_a_fused_step_never_waits_for_the_gpu():
+    assert on_ranks(1, step_without_waiting, gpu=True)[0] > 0
+
+
+@both
+def test_eager_deterministic_runs_repeat_bit_for_bit(tiny_run, gpu):
+    losses = []
+    for _ in range(2):
+        train(tiny_run | {"debug.deterministic": True, "training.mixed_precision_param": "auto"}, gpu=gpu)
+        losses.append([line["loss"] for line in metrics(tiny_run["job.dump_folder"])])
+    assert losses[0] == losses[1]
+
+
+@cuda
+def test_memory_snapshots(tiny_run):
+    train(tiny_run | {"profiling.enable_memory_snapshot": True, "profiling.profile_freq": 3}, gpu=True)
+    assert (tiny_run["job.dump_folder"] / "memory_snapshot/iteration_3/rank0_memory_snapshot.pickle").stat().st_size

@@ -1,0 +1,25 @@
+import os
+import subprocess
+import sys
+
+import pytest
+from ranks import ROOT
+
+SIGN_OF_A_RESULT = {
+    "tests": " passed",
+    "speed_1b": "| True | fused |",
+    "speed_8b_width": "| True | foreach |",
+    "sharded_8b": "shard=8",
+    "sharded_70b": "shard=8, tensor=8",
+    "peer_1b": "| plain transformers loop",
+    "peer_8b_width": "| plain transformers loop",
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("part", SIGN_OF_A_RESULT)
+def test_each_part_runs_in_its_tiny_form(part):
+    command = [sys.executable, ROOT / "benchmarks" / "gpu_check.py", part, "--tiny"]
+    done = subprocess.run(command, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert SIGN_OF_A_RESULT[part] in done.stdout
