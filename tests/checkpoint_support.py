@@ -175,3 +175,20 @@ class Homemade(torch.optim.Optimizer):
                 state["kept"] = {"nothing": None, "own norm": gradient.norm(), "object": object()}[self.keeps]
                 rate = group["lr"] * scale * (10 + group["calls"] + self.state["all calls"])
                 parameter.to_local().sub_(rate * (gradient + older + newer))
+
+
+class Factored(torch.optim.Optimizer):
+    """Keeps DTensors that are not laid out as their parameter: one number for each row, and one for each column."""
+
+    def __init__(self, groups):
+        super().__init__(groups, {})
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                state, squares = self.state[parameter], parameter.grad.square()
+                for name, dim in (("rows", -1), ("columns", 0)):
+                    new = squares.sum(dim, keepdim=True)
+                    state[name] = state[name] + new if name in state else new
+                parameter.sub_(group["lr"] * parameter.grad / (state["rows"] + state["columns"] + 1e-6).sqrt())

@@ -110,9 +110,8 @@ def test_a_users_optimizer_with_plain_numbers_and_local_shards_changes_layout(tm
     assert curve(resumed) == pytest.approx(curve(whole), rel=ROUNDING)
 
 
-@pytest.mark.slow
 def test_factored_state_changes_layout(tmp_path):
-    whole = saving_run(tmp_path) | {"optimizer.name": "torch.optim:Adafactor"}
+    whole = saving_run(tmp_path) | {"optimizer.name": "checkpoint_support:Factored"}
     run(whole)
     resumed = copy_of(whole, tmp_path, up_to=2)
     run_until(4, resumed, ranks=2)
