@@ -10,6 +10,10 @@ from torchtitan_mini.errors import UserError
 COMMANDS = {
     "train": "train a model, as run_llama_train.sh does",
     "tokenize": "turn text into token files ahead of a run",
+    "train-tokenizer": "train a SentencePiece tokenizer on your own text",
+    "export": "write a checkpoint as a Hugging Face model folder",
+    "eval": "measure a model's loss and perplexity on text",
+    "generate": "let a model continue a prompt",
 }
 
 

@@ -4,6 +4,7 @@ import os
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +14,14 @@ from torchtitan_mini import data
 from torchtitan_mini import device as devices
 from torchtitan_mini.checkpoint import resume
 from torchtitan_mini.checkpoint.folder import checkpoint_folder
-from torchtitan_mini.checkpoint.initial import InitialWeights, open_initial
+from torchtitan_mini.checkpoint.initial import OwnWeights, contradictions, open_initial, require_tensors, with_shape_of
 from torchtitan_mini.checkpoint.reading import Checkpoint
 from torchtitan_mini.compiler import compile_problems
+from torchtitan_mini.config.aliases import checkout_data_problems, checkout_tokenizer_problems
 from torchtitan_mini.config.checks import optimizer_problems
 from torchtitan_mini.config.load import load_config
 from torchtitan_mini.config.schema import Config, OptimizerConfig
+from torchtitan_mini.convert.weights import Weights
 from torchtitan_mini.errors import refuse
 from torchtitan_mini.fit import require_fit
 from torchtitan_mini.model.flavors import ModelShape, written_shape
@@ -43,7 +46,7 @@ class Job:
     tokenizer: data.Tokenizer | None
     checkpoint: Checkpoint | None = None
     """What it resumes from, if the ranks find its files sound."""
-    initial: InitialWeights | None = None
+    initial: Weights | None = None
 
     def finished_note(self) -> str | None:
         steps = self.plan.config.training.steps
@@ -103,6 +106,11 @@ def preflight(argv: list[str], world_size: int, ranks_on_node: int) -> Job:
     checkpoint, _ = attempt(problems, resume.find_checkpoint, config) or (None, None)
     initial_path = None if checkpoint else config.checkpoint.initial_load_path
     initial = attempt(problems, open_initial, initial_path) if initial_path else None
+    if initial:
+        problems += contradictions(initial, config)
+        config = with_shape_of(initial, config)
+    elif checkpoint and config.checkpoint.initial_load_path:  # They may have gone by now.
+        config = with_shape_of(OwnWeights(checkpoint), config)
     if checkpoint and (layout := attempt(problems, resolve_layout, config.parallelism, world_size)):
         config = resume.with_saved_batch(config, layout, checkpoint.manifest)
     layout, shape = resolve_parts(config, world_size, BYTES_VOCAB_SIZE, problems)
@@ -112,7 +120,8 @@ def preflight(argv: list[str], world_size: int, ranks_on_node: int) -> Job:
     problems += data.training_data_problems(config.training, global_batch, data_ranks)
     if config.validation.enable:
         problems += data.source_problems(validation_source(config), "validation")
-    problems += data.tokenizer_problems(config.model.tokenizer_path or "bytes")
+    problems += checkout_data_problems(config)
+    problems += checkout_tokenizer_problems(config) or data.tokenizer_problems(config.model.tokenizer_path or "bytes")
     problems += _machine_problems(config, devices.local_device(), ranks_on_node)
     refuse(problems)
 
@@ -124,11 +133,11 @@ def preflight(argv: list[str], world_size: int, ranks_on_node: int) -> Job:
     if checkpoint:
         refuse(resume.resume_problems(plan, tokenizer, checkpoint))
     if initial:
-        refuse(initial.problems(plan.shape))
+        require_tensors(initial, plan.shape)
     return Job(plan, tokenizer, checkpoint, initial)
 
 
-def _tokenizer(config: Config, origin: InitialWeights | Checkpoint | None) -> data.Tokenizer | None:
+def _tokenizer(config: Config, origin: Weights | Checkpoint | None) -> data.Tokenizer | None:
     """Token files need none, so none is downloaded for them unless it decides the vocabulary."""
     sources = [*data.training_sources(config.training), *([validation_source(config)] * config.validation.enable)]
     name = config.model.tokenizer_path
@@ -162,6 +171,8 @@ def _machine_problems(config: Config, device: torch.device, ranks_on_node: int) 
         yield f"NGPU: is {ranks_on_node}, but this node shows {devices.gpu_count()} GPUs"
     if config.profiling.enable_memory_snapshot and not devices.is_gpu(device):
         yield "profiling.enable_memory_snapshot: records the CUDA allocator, and this machine has no GPU"
+    if config.metrics.enable_wandb and not find_spec("wandb"):
+        yield "metrics.enable_wandb: needs the wandb package. Install it with `pip install wandb`"
     yield from _folder_problems("job.dump_folder", Path(config.job.dump_folder).expanduser()) or (
         _folder_problems("checkpoint.folder", checkpoint_folder(config)) if config.checkpoint.enable else []
     )

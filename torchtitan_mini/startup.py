@@ -28,8 +28,10 @@ def announce(job: Job, device: torch.device) -> None:
     log.info(f"Starting {config.job.description} from {config.job.config_file}, writing to {plan.dump_folder}")
     if config.job.print_config:
         log.info(f"Config:\n{resolved_toml(plan)}")
+    origin = config.checkpoint.initial_load_path
     log.info(
-        f"Model: {config.model.name} {config.model.flavor}, {parameter_count(llama):,} parameters, "
+        f"Model: {config.model.name} {f'from {origin}' if origin else config.model.flavor}, "
+        f"{parameter_count(llama):,} parameters, "
         f"{flops_per_token(llama, training.seq_len):,} FLOPs a token, {plan.shape}"
     )
     log.info(

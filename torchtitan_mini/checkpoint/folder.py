@@ -30,6 +30,12 @@ def saved_steps(folder: Path) -> dict[int, Path]:
     return dict(sorted((int(match[1]), folder / match[0]) for match in matches))
 
 
+def newest_step(path: Path) -> Path:
+    """The newest step in a folder or in its `checkpoint/`. With none there, the folder is taken for a step."""
+    steps = saved_steps(path) or saved_steps(path / "checkpoint")
+    return steps[max(steps)] if steps else path
+
+
 def partial(step_folder: Path) -> Path:
     """A checkpoint's name while it is being written or deleted."""
     return step_folder.with_name(f".{step_folder.name}.partial")

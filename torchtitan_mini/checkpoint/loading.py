@@ -4,15 +4,21 @@ import logging
 import uuid
 from dataclasses import dataclass, field
 
+from torch.distributed.tensor import DTensor
+
 from torchtitan_mini.checkpoint import folder as folders
 from torchtitan_mini.checkpoint import resume
-from torchtitan_mini.checkpoint.initial import InitialWeights
+from torchtitan_mini.checkpoint.initial import initial_notes
 from torchtitan_mini.checkpoint.reading import Checkpoint
 from torchtitan_mini.checkpoint.team import Team
 from torchtitan_mini.checkpoint.tensors import TrainingState, load_weights
 from torchtitan_mini.config.schema import Config
+from torchtitan_mini.convert.weights import Weights
 from torchtitan_mini.metrics.history import Tally
 from torchtitan_mini.metrics.recorder import Mark
+from torchtitan_mini.model.init import whole
+from torchtitan_mini.model.llama import meta_llama
+from torchtitan_mini.parallel.shards import own_shard
 from torchtitan_mini.preflight import Job
 
 log = logging.getLogger(__name__)
@@ -89,10 +95,15 @@ def _log_changes(job: Job, checkpoint: Checkpoint) -> None:
         )
 
 
-def _load_initial(job: Job, initial: InitialWeights, state: TrainingState, team: Team) -> None:
+def _load_initial(job: Job, initial: Weights, state: TrainingState, team: Team) -> None:
     log.info(f"Taking the first weights from {initial.name}")
-    initial.load(state.module, team)
-    for key, (theirs, ours) in resume.shape_changes(initial.shape, job.plan.shape).items():
-        log.warning(f"{key} is {ours}, and those weights were trained with {theirs}")
-    if job.tokenizer and (own := initial.tokenizer(None)) and own.fingerprint != job.tokenizer.fingerprint:
-        log.warning("model.tokenizer_path, model.eos_id: those weights were trained with another tokenizer")
+    llama = meta_llama(job.plan.shape)
+
+    def fill() -> None:
+        for name, weight in state.module.state_dict().items():
+            initial.fill(llama, name, *(own_shard if isinstance(weight, DTensor) else whole)(weight))
+
+    team.each(lambda: initial.verify(team.rank, team.size))
+    team.each(fill)
+    for note in initial_notes(initial, job.plan.config, job.plan.shape, job.tokenizer):
+        log.warning(note)

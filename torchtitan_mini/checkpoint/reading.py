@@ -6,13 +6,13 @@ import pickle
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchtitan_mini.checkpoint.folder import saved_steps
+from torchtitan_mini.checkpoint.folder import newest_step
 from torchtitan_mini.checkpoint.manifest import MANIFEST, TOKENIZER_FOLDER, Damaged, Manifest, read_manifest, unreadable
 from torchtitan_mini.data import Tokenizer, load_tokenizer
 from torchtitan_mini.errors import UserError
@@ -23,40 +23,19 @@ OPTIMIZER_PREFIX = "optimizer."
 
 
 @dataclass
-class Checkpoint:
+class TensorFiles:
+    """A folder that torch.distributed.checkpoint wrote."""
+
     path: Path
-    manifest: Manifest
 
-    @property
-    def shape(self) -> ModelShape:
-        return ModelShape(**self.manifest.shape)
-
-    def tokenizer(self, eos_id: int | None = None) -> Tokenizer | None:
-        """None for a run on token files that named none."""
-        if self.manifest.tokenizer is None:
-            return None
-        self.verify_tokenizer()
-        eos_id = self.manifest.tokenizer["eos_id"] if eos_id is None else eos_id
-        return load_tokenizer(str(self.path / TOKENIZER_FOLDER), eos_id)
-
-    def verify(self, share: int = 0, shares: int = 1) -> None:
-        """Check every `shares`th file, and raise `Damaged` for one that is not as it was written."""
-        with ThreadPoolExecutor(8) as threads:
-            list(threads.map(self._verify_file, list(self.manifest.files)[share::shares]))
-
-    def verify_tokenizer(self) -> None:
-        for name in self.manifest.files:
-            if name.startswith(f"{TOKENIZER_FOLDER}/"):
-                self._verify_file(name)
-
-    def weight_names(self) -> list[str]:
-        return [name for name in self._index.state_dict_metadata if not name.startswith(OPTIMIZER_PREFIX)]
+    def tensor_names(self) -> list[str]:
+        return list(self._index.state_dict_metadata)
 
     def describe(self, name: str) -> Tensor:
         """A tensor's shape and dtype, on the meta device."""
-        if name not in self._index.state_dict_metadata:
+        entry = self._index.state_dict_metadata.get(name)
+        if not hasattr(entry, "size"):
             raise UserError(f"{self.path} holds no tensor {name}")
-        entry = self._index.state_dict_metadata[name]
         return torch.empty(entry.size, dtype=entry.properties.dtype, device="meta")
 
     def tensor(self, name: str) -> Tensor:
@@ -85,13 +64,15 @@ class Checkpoint:
             return torch.load(stored, map_location="cpu", weights_only=True)
         except pickle.UnpicklingError:
             raise UserError(f"{self.path / place.relative_path}: {name} is no plain tensor") from None
+        except (RuntimeError, EOFError, ValueError):
+            raise UserError(f"{self.path / place.relative_path}: {name} is cut short or garbled") from None
 
     @cached_property
     def _index(self) -> Any:
         self._verify_file(INDEX)
         try:
             return _IndexUnpickler(self._read(INDEX)).load()
-        except pickle.UnpicklingError as error:
+        except (pickle.UnpicklingError, EOFError, ValueError) as error:
             raise UserError(f"{self.path / INDEX}: {error}") from None
 
     def _read(self, name: str, offset: int = 0, length: int = -1) -> io.BytesIO:
@@ -103,9 +84,47 @@ class Checkpoint:
             raise unreadable(self.path / name, error) from None
 
     def _file(self, name: str) -> Path:
-        if name not in self.manifest.files or Path(name).is_absolute() or ".." in Path(name).parts:
+        if Path(name).is_absolute() or ".." in Path(name).parts:
             raise Damaged(f"{self.path} refers to {name}, which is not one of its files")
         return self.path / name
+
+    def _verify_file(self, name: str) -> None:
+        """The format itself has no checksums."""
+
+
+@dataclass
+class Checkpoint(TensorFiles):
+    manifest: Manifest
+
+    @property
+    def shape(self) -> ModelShape:
+        return ModelShape(**self.manifest.shape)
+
+    def tokenizer(self, eos_id: int | None = None) -> Tokenizer | None:
+        """None for a run on token files that named none."""
+        if self.manifest.tokenizer is None:
+            return None
+        self.verify_tokenizer()
+        eos_id = self.manifest.tokenizer["eos_id"] if eos_id is None else eos_id
+        return load_tokenizer(str(self.path / TOKENIZER_FOLDER), eos_id)
+
+    def verify(self, share: int = 0, shares: int = 1) -> None:
+        """Check every `shares`th file, and raise `Damaged` for one that is not as it was written."""
+        with ThreadPoolExecutor(8) as threads:
+            list(threads.map(self._verify_file, list(self.manifest.files)[share::shares]))
+
+    def verify_tokenizer(self) -> None:
+        for name in self.manifest.files:
+            if name.startswith(f"{TOKENIZER_FOLDER}/"):
+                self._verify_file(name)
+
+    def weight_names(self) -> list[str]:
+        return [name for name in self.tensor_names() if not name.startswith(OPTIMIZER_PREFIX)]
+
+    def _file(self, name: str) -> Path:
+        if name not in self.manifest.files:
+            raise Damaged(f"{self.path} refers to {name}, which is not one of its files")
+        return super()._file(name)
 
     def _verify_file(self, name: str) -> None:
         path, written = self._file(name), self.manifest.files[name]
@@ -126,8 +145,7 @@ def open_checkpoint(path: str | Path) -> Checkpoint:
     path = Path(path).expanduser()
     if not path.is_dir():
         raise UserError(f"There is no folder {path}")
-    if steps := saved_steps(path) or saved_steps(path / "checkpoint"):
-        path = steps[max(steps)]
+    path = newest_step(path)
     if not (path / MANIFEST).exists():
         raise UserError(f"{path} is no checkpoint of torchtitan-mini: it has no {MANIFEST}")
     return Checkpoint(path, read_manifest(path))
@@ -139,7 +157,7 @@ class _IndexUnpickler(pickle.Unpickler):
     ALLOWED = {
         "torch.distributed.checkpoint.metadata": {
             *("Metadata", "MetadataIndex", "TensorStorageMetadata", "ChunkStorageMetadata", "TensorProperties"),
-            *("StorageMeta", "_MEM_FORMAT_ENCODING"),
+            *("BytesStorageMetadata", "StorageMeta", "_MEM_FORMAT_ENCODING"),
         },
         "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
         "torch.serialization": {"_get_layout"},
@@ -147,6 +165,8 @@ class _IndexUnpickler(pickle.Unpickler):
     }
 
     def find_class(self, module: str, name: str) -> Any:
+        if module.startswith("pathlib") and name == "PosixPath":  # Where torchtitan wrote it.
+            return PurePosixPath
         if name not in self.ALLOWED.get(module, ()):
             raise pickle.UnpicklingError(f"names {module}.{name}, which has no place in a checkpoint and was not run")
         return super().find_class(module, name)

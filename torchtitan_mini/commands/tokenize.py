@@ -5,29 +5,17 @@ import json
 import re
 from pathlib import Path
 
+from torchtitan_mini.commands.arguments import speaking_of_flags
 from torchtitan_mini.data import load_tokenizer
 from torchtitan_mini.data.cache import STATE_FOLDER, TextFile, digest_of, tokenize_texts, write_json
 from torchtitan_mini.data.files import TOKEN_FORMAT, find_data_files, format_of, token_file_name
 from torchtitan_mini.errors import UserError
 
-FLAG_OF_KEY = {
-    "model.tokenizer_path:": "--tokenizer:",
-    "model.eos_id:": "--eos-id:",
-    "(text_column)": "(--text-column)",
-}
-
 
 def main(argv: list[str]) -> None:
     arguments = _parser().parse_args(argv)
-    try:
+    with speaking_of_flags():
         _tokenize(arguments)
-    except OSError as error:
-        raise UserError(f"{error.filename}: {error.strerror}") from error
-    except UserError as error:  # The readers speak of config keys, and here the user has typed flags.
-        message = str(error)
-        for key, flag in FLAG_OF_KEY.items():
-            message = message.replace(key, flag)
-        raise UserError(message) from error
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -1,7 +1,12 @@
-"""Other spellings of our keys, in files and flags alike."""
+"""Every key of torchtitan's (June 2024, 0.1.0, 0.2.2) that is not one of ours, in files and flags alike."""
 
+import os
+import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
+
+from torchtitan_mini.config.schema import Config
 
 
 @dataclass(frozen=True)
@@ -11,28 +16,203 @@ class Alias:
     """For a switch that stands for two of the key's values."""
 
 
-ALIASES = {
+@dataclass(frozen=True)
+class Idle:
+    """No value of it can matter here."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
+class Lacking:
+    """A feature that is not here. Any value but `off` asks for it."""
+
+    feature: str
+    off: Any = False
+
+
+def _idle(section: str, keys: str, reason: str) -> dict[str, Idle]:
+    return {f"{section}.{key}": Idle(reason) for key in keys.split()}
+
+
+INVERTED = {True: False, False: True}
+FLOAT8_KEYS = "enable_fsdp_float8_all_gather precompute_float8_dynamic_scale_for_fsdp recipe_name filter_fqns emulate"
+LOADER_KEYS = "num_workers persistent_workers pin_memory prefetch_factor"
+NO_PIPELINE = "there is no pipeline parallelism"
+NO_EXPERTS = "there are no experts"
+NO_QUANTIZING = "no layer is quantized"
+ALWAYS_WHOLE = "every checkpoint is whole and in float32, and `torchtitan-mini export` writes the weights alone"
+
+ALIASES: dict[str, Alias | Idle | Lacking] = {
+    # Other names.
+    "job.print_args": Alias("job.print_config"),
+    "model.hf_assets_path": Alias("model.tokenizer_path"),
     "optimizer.fused": Alias("optimizer.implementation", {True: "fused", False: "foreach"}),
+    "lr_scheduler.lr_min": Alias("lr_scheduler.min_lr_factor"),
     "training.batch_size": Alias("training.local_batch_size"),
     "training.warmup_steps": Alias("lr_scheduler.warmup_steps"),
     "training.data_parallel_degree": Alias("parallelism.data_parallel_shard_degree"),
     "training.tensor_parallel_degree": Alias("parallelism.tensor_parallel_degree"),
+    "training.pipeline_parallel_degree": Alias("parallelism.pipeline_parallel_degree"),
+    "training.enable_loss_parallel": Alias("parallelism.disable_loss_parallel", INVERTED),
     "training.compile": Alias("compile.enable"),
+    "training.deterministic": Alias("debug.deterministic"),
     "debug.seed": Alias("training.seed"),
+    "experimental.pipeline_parallel_degree": Alias("parallelism.pipeline_parallel_degree"),
+    "experimental.pipeline_parallel_schedule": Alias("parallelism.pipeline_parallel_schedule"),
+    "checkpoint.enable_checkpoint": Alias("checkpoint.enable"),
+    "checkpoint.model_weights_only": Alias("checkpoint.last_save_model_only"),
+    "checkpoint.last_save_model_weights_only": Alias("checkpoint.last_save_model_only"),
+    "checkpoint.initial_load_model_weights_only": Alias("checkpoint.initial_load_model_only"),
+    "metrics.enable_color_printing": Alias("metrics.disable_color_printing", INVERTED),
+    "metrics.rank_0_only": Alias("metrics.save_for_all_ranks", INVERTED),
+    "memory_estimation.enabled": Alias("memory_estimation.enable"),
+    **{f"float8.{key}": Alias(f"quantize.linear.float8.{key}") for key in FLOAT8_KEYS.split()},
+    # Features that are not here.
+    "job.custom_config_module": Lacking("config plug-ins", ""),
+    "experimental.custom_import": Lacking("config plug-ins", ""),
+    "experimental.custom_args_module": Lacking("config plug-ins", ""),
+    "training.fp8_linear": Lacking("float8", ""),
+    "training.dtype": Lacking("master weights below float32", "float32"),
+    "training.gc_debug": Lacking("garbage collection debugging"),
+    "parallelism.expert_parallel_degree": Lacking("experts", 1),
+    "parallelism.expert_tensor_parallel_degree": Lacking("experts", 1),
+    "parallelism.enable_compiled_autograd": Lacking("compiled autograd"),
+    "checkpoint.interval_type": Lacking("saving by the clock", "steps"),
+    "checkpoint.create_seed_checkpoint": Lacking("seed checkpoints (every layout draws the same first weights)"),
+    "checkpoint.enable_first_step_checkpoint": Lacking("an extra save after step 1"),
+    "checkpoint.initial_load_model_only": Lacking("taking more than the weights from initial_load_path", True),
+    "checkpoint.initial_load_in_hf_quantized": Lacking("quantized weights"),
+    "checkpoint.last_save_in_hf": Lacking("an export by the run itself (use `torchtitan-mini export`)"),
+    "checkpoint.load_only": Lacking("resuming without saving"),
+    "metrics.save_for_all_ranks": Lacking("metrics for each rank"),
+    "comm.mode": Lacking("simulated communication", "default"),
+    "debug.deterministic_warn_only": Lacking("determinism that only warns"),
+    "memory_estimation.enable": Lacking("memory estimates by the run itself"),
+    "fault_tolerance.enable": Lacking("fault tolerance"),
+    # Keys that cannot matter.
+    **_idle("job", "use_for_integration_test", "it marks a file for torchtitan's own tests"),
+    **_idle("job", "save_config_file", "the config is always saved, as config.toml"),
+    **_idle("metrics", "disable_color_printing", "the log has no colours"),
+    **_idle("checkpoint", "last_save_model_only export_dtype", ALWAYS_WHOLE),
+    **_idle("checkpoint", "initial_load_in_hf", "the kind of initial_load_path shows in its files"),
+    **_idle("parallelism", "disable_loss_parallel", "the loss is the same either way, and is always split"),
+    **_idle("validation", "seq_len local_batch_size", "validation uses the values in [training]"),
+    **_idle("training.dataloader", LOADER_KEYS, "there are no loader processes"),
+    **_idle("validation.dataloader", LOADER_KEYS, "there are no loader processes"),
+    **_idle(
+        "activation_checkpoint",
+        "early_stop preserve_rng_state determinism_check debug memory_budget visualize_memory_budget_pareto "
+        "per_op_sac_force_recompute_mm_shapes_by_fqns",
+        "recomputation has only mode and selective_ac_option, and never changes a result",
+    ),
+    **_idle(
+        "experimental",
+        "pipeline_parallel_split_points pipeline_parallel_split_mode pipeline_parallel_microbatches",
+        NO_PIPELINE,
+    ),
+    **_idle(
+        "parallelism",
+        "pipeline_parallel_split_points pipeline_parallel_microbatch_size pipeline_parallel_layers_per_stage "
+        "pipeline_parallel_schedule_csv pipeline_parallel_first_stage_less_layers module_fqns_per_model_part "
+        "pipeline_parallel_last_stage_less_layers pipeline_parallel_expert_parallel_overlap",
+        NO_PIPELINE,
+    ),
+    **_idle(
+        "parallelism",
+        "context_parallel_rotate_method context_parallel_load_balancer",
+        "there is no context parallelism",
+    ),
+    **_idle("parallelism", "expert_parallel_comm_backend", NO_EXPERTS),
+    **_idle("debug", "moe_force_load_balance", NO_EXPERTS),
+    **_idle("quantize.grouped_mm", "float8.fqns mx.recipe_name mx.fqns", NO_EXPERTS),
+    **_idle("model", "print_after_conversion", NO_QUANTIZING),
+    **_idle("float8", "force_recompute_fp8_weight_in_bwd", NO_QUANTIZING),
+    **_idle("mx", "use_fp8_dim1_cast_triton_kernel recipe_name filter_fqns", NO_QUANTIZING),
+    **_idle("quantize.linear.mx", "mxfp8_dim1_cast_kernel_choice recipe_name filter_fqns", NO_QUANTIZING),
+    **_idle("memory_estimation", "disable_fake_mode", "a run makes no memory estimate"),
+    **_idle("checkpoint", "enable_ft_dataloader_checkpoints", "there is no fault tolerance"),
+    **_idle(
+        "fault_tolerance",
+        "replica_id group_size min_replica_size semi_sync_method sync_steps should_quantize fragment_sync_delay "
+        "fragment_update_alpha process_group process_group_timeout_ms",
+        "there is no fault tolerance",
+    ),
+}
+
+# How torchtitan's files say that one of our keys is unset.
+UNSET = {
+    "training.global_batch_size": -1,
+    "training.dataset_path": "",
+    "validation.dataset_path": "",
+    "checkpoint.initial_load_path": "",
+    "model.converters": "",
 }
 
 
-def translate(written: dict[str, Any], problems: list[str]) -> dict[str, Any]:
-    """One file's or one command line's values, under our own keys."""
+def translate(written: dict[str, Any], problems: list[str]) -> tuple[dict[str, Any], dict[str, str]]:
+    """One file's or one command line's values, under one name each, and how each name was spelt."""
     values: dict[str, Any] = {}
-    spelling: dict[str, str] = {}
+    spellings: dict[str, str] = {}
     for name, value in written.items():
-        alias = ALIASES.get(name, Alias(name))
+        alias = entry if isinstance(entry := ALIASES.get(name), Alias) else Alias(name)
         if alias.values and not isinstance(value, bool):
             problems.append(f"{name}: should be true or false, not {value!r}")
             continue
         value = alias.values[value] if alias.values else value
         if alias.key in values and values[alias.key] != value:
-            problems.append(f"{name}: disagrees with {spelling[alias.key]}, which is the same setting. Keep one")
-        values[alias.key], spelling[alias.key] = value, name
-    return values
+            problems.append(f"{name}: disagrees with {spellings[alias.key]}, which is the same setting. Keep one")
+        values[alias.key], spellings[alias.key] = value, name
+    return values, spellings
+
+
+def own_values(values: dict[str, Any]) -> dict[str, Any]:
+    """Of the merged values, those for our schema."""
+    own = {key: value for key, value in values.items() if key not in ALIASES and (key, value) not in UNSET.items()}
+    if values.get("checkpoint.initial_load_in_hf") is True and "model.tokenizer_path" in own:
+        own.setdefault("checkpoint.initial_load_path", own["model.tokenizer_path"])
+    if isinstance(own.get("model.converters"), str):
+        own["model.converters"] = own["model.converters"].split(",")
+    return own
+
+
+def foreign_problems(values: dict[str, Any], spellings: dict[str, str], config: Config) -> Iterator[str]:
+    for key, value in values.items():
+        if isinstance(entry := ALIASES.get(key), Lacking) and value != entry.off:
+            yield f"{spellings[key]}: this version does not support {entry.feature}. Leave the key out"
+    if values.get("checkpoint.initial_load_in_hf") and not config.checkpoint.initial_load_path:
+        yield "checkpoint.initial_load_in_hf: needs checkpoint.initial_load_path"
+    # The batch matters only where it decides how much is read.
+    for name in ["seq_len", *["local_batch_size"] * (config.validation.steps != -1)] * config.validation.enable:
+        if values.get(f"validation.{name}", ours := getattr(config.training, name)) != ours:
+            yield f"validation.{name}: this version validates with training.{name}, which is {ours}. Leave the key out"
+
+
+def foreign_notes(values: dict[str, Any], spellings: dict[str, str]) -> list[str]:
+    keys_of_reason: dict[str, list[str]] = {}
+    for key in values:
+        if entry := ALIASES.get(key):
+            reason = entry.reason if isinstance(entry, Idle) else "this version has only that value"
+            keys_of_reason.setdefault(reason, []).append(spellings[key])
+    return [f"No effect, as {reason}: {', '.join(keys)}" for reason, keys in keys_of_reason.items()]
+
+
+def checkout_tokenizer_problems(config: Config) -> list[str]:
+    path = config.model.tokenizer_path or ""
+    if os.path.exists(path) or not (match := re.match(r"(\./)?(tests?/assets|assets|torchtitan/datasets)/", path)):
+        return []
+    published = "meta-llama/Llama-2-7b-hf" if config.model.name == "llama2" else "meta-llama/Llama-3.1-8B"
+    return [
+        f"model.tokenizer_path: {path} is a path in torchtitan's own checkout, and is not here. "
+        f"Add --model.tokenizer_path {'bytes' if match[2].startswith('test') else published}, or name your own"
+    ]
+
+
+def checkout_data_problems(config: Config) -> Iterator[str]:
+    for name in ["training", *["validation"] * config.validation.enable]:
+        source = getattr(config, name)
+        if source.dataset in ("c4_test", "c4_mini") and not source.dataset_path:
+            yield (
+                f"{name}.dataset: {source.dataset} lies in torchtitan's own checkout. Add --{name}.dataset builtin, "
+                f"--{name}.dataset c4, or --{name}.dataset_path with your own files"
+            )

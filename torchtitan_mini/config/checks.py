@@ -13,11 +13,10 @@ SAVING_KEYS = ("folder", "interval", "keep_", "async_mode", "load_step", "exclud
 # Prefixes of the keys whose features this version lacks.
 UNSUPPORTED = (
     "model.document_masking",
-    "parallelism.pipeline_parallel_",
+    "model.converters",
+    "parallelism.pipeline_parallel_degree",
     "parallelism.context_parallel_degree",
     "parallelism.enable_async_tensor_parallel",
-    "quantize.",
-    "metrics.enable_wandb",
 )
 
 # A key, the value that it must have, and the prefixes of the keys that are idle otherwise.
@@ -72,10 +71,15 @@ def optimizer_problems(config: OptimizerConfig) -> Iterator[str]:
 def idle_keys(config: Config) -> Iterator[str]:
     """One line for each switch that leaves written keys without effect."""
     values, changed = flatten(config), changed_keys(config)
+    yield from config._notes
     for switch, needed, prefixes in SWITCHES:
         idle = [name for name in changed if name.startswith(prefixes) and name != switch]
         if idle and values[switch] != needed:
             yield f"No effect while {switch} is {str(values[switch]).lower()}: {', '.join(idle)}"
+    if "parallelism.pipeline_parallel_schedule" in changed:
+        yield "No effect while parallelism.pipeline_parallel_degree is 1: parallelism.pipeline_parallel_schedule"
+    if idle := [name for name in changed if name.startswith("quantize.")]:
+        yield f"No effect while model.converters is empty: {', '.join(idle)}"
     profiling = config.profiling
     if "profiling.profile_freq" in changed and not (profiling.enable_profiling or profiling.enable_memory_snapshot):
         yield "No effect while profiling is off: profiling.profile_freq"

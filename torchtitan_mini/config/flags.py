@@ -6,7 +6,7 @@ from typing import Any
 
 import tomli
 
-from torchtitan_mini.config.aliases import ALIASES
+from torchtitan_mini.config.aliases import ALIASES, Alias
 from torchtitan_mini.config.keys import all_keys
 
 
@@ -28,7 +28,7 @@ def parse_flags(argv: list[str], problems: list[str]) -> dict[str, Any]:
         types = _types_of(name)
         if negated != name and bool in _types_of(negated) and not words:
             values[negated] = False
-        elif list in types:
+        elif list in types or (object in types and len(words) > 1):
             values[name] = _parse_list(" ".join(words))
         elif len(words) == 1:
             values[name] = _parse_value(words[0], types)
@@ -40,8 +40,11 @@ def parse_flags(argv: list[str], problems: list[str]) -> dict[str, Any]:
 
 
 def _types_of(name: str) -> frozenset[type]:
-    if alias := ALIASES.get(name):
+    if isinstance(alias := ALIASES.get(name), Alias):
         return frozenset([bool]) if alias.values else _types_of(alias.key)
+    if alias:
+        # It is only compared with one value, or not at all, so any form of flag will do.
+        return frozenset([bool, object])
     key = all_keys().get(name)
     return key.types if key else frozenset()
 

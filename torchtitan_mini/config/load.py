@@ -10,7 +10,7 @@ import tomli_w
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from torchtitan_mini.config.aliases import ALIASES, translate
+from torchtitan_mini.config.aliases import ALIASES, foreign_notes, foreign_problems, own_values, translate
 from torchtitan_mini.config.flags import parse_flags
 from torchtitan_mini.config.keys import all_keys, nearest
 from torchtitan_mini.config.schema import Config, ParamGroup, Section, WeightedSource
@@ -27,17 +27,20 @@ PRESETS = PACKAGE / "train_configs" if (PACKAGE / "train_configs").is_dir() else
 def load_config(argv: list[str]) -> tuple[Config, list[str]]:
     """The config and its problems. A bad key keeps its default, so that the caller can check the rest too."""
     problems: list[str] = []
-    flags = translate(parse_flags(argv, problems), problems)
+    flags, flag_spellings = translate(parse_flags(argv, problems), problems)
     name = flags.get("job.config_file") or os.environ.get("CONFIG_FILE") or "debug_model.toml"
     try:
         path = _find(name)
-        written = translate(dict(_dotted(_read(path))), problems)
+        written, spellings = translate(dict(_dotted(_read(path))), problems)
     except UserError as error:
-        _validate(flags, problems)
+        _validate(own_values(flags), problems)
         raise UserError(str(error), *problems) from None
     if "job.config_file" in written:
         problems.append("job.config_file: a file cannot include another. Give this key as a flag")
-    return _validate(written | flags | {"job.config_file": str(path)}, problems), problems
+    values, spellings = written | flags | {"job.config_file": str(path)}, spellings | flag_spellings
+    config = _validate(own_values(values), problems)
+    config._notes = tuple(foreign_notes(values, spellings))
+    return config, [*problems, *foreign_problems(values, spellings, config)]
 
 
 def to_toml(config: Config) -> str:
@@ -73,7 +76,7 @@ def _dotted(table: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]
     for name, value in table.items():
         key = prefix + name
         is_section = any(known.startswith(f"{key}.") for known in [*all_keys(), *ALIASES])
-        if isinstance(value, dict) and (value or is_section) and prefix != FREE_FORM:
+        if isinstance(value, dict) and (value or is_section) and prefix != FREE_FORM and key not in TABLE_LISTS:
             yield from _dotted(value, f"{key}.")
         else:
             yield key, value

@@ -3,7 +3,7 @@
 import json
 import textwrap
 
-from torchtitan_mini.config.aliases import ALIASES
+from torchtitan_mini.config.aliases import ALIASES, Alias
 from torchtitan_mini.config.keys import Key, all_keys
 
 USAGE = """\
@@ -38,7 +38,7 @@ def _default(key: Key) -> str:
 
 
 def _meaning(name: str, key: Key) -> str:
-    spellings = [other for other, alias in ALIASES.items() if alias.key == name]
+    spellings = [other for other, alias in ALIASES.items() if isinstance(alias, Alias) and alias.key == name]
     choices = f" One of: {', '.join(key.choices)}." if key.choices else ""
     return key.meaning + choices + (f" Also set by {', '.join(spellings)}." if spellings else "")
 

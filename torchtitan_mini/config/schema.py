@@ -63,6 +63,10 @@ class ModelConfig(Section):
     """Added to the variance in every norm."""
     eos_id: NonNegativeInt | None = None
     """The token that ends a document. Unset: the tokenizer's."""
+    context_length: PositiveInt | None = None
+    """The context that an export states, if above training.seq_len. Unset: that of the initial weights."""
+    converters: list[str] = []
+    """torchtitan's switch for float8 and other quantized layers, which this version lacks."""
 
 
 class ParamGroup(Section):
@@ -220,7 +224,7 @@ class CheckpointConfig(Section):
     async_mode: Literal["disabled", "async", "async_with_pinned_mem"] = "disabled"
     """Write in the background, from a copy in host memory."""
     initial_load_path: Text | None = None
-    """Start from these weights. The run's own checkpoint wins over it."""
+    """First weights: a checkpoint, ours or torchtitan's, or a Hugging Face model. The run's own wins over it."""
     load_step: Annotated[int, Field(ge=-1)] = -1
     """Go back to this step, once, and set later checkpoints aside. -1: the newest."""
     exclude_from_loading: list[Literal["dataloader", "optimizer", "lr_scheduler"]] = []
@@ -254,7 +258,7 @@ class MetricsConfig(Section):
     save_tb_folder: Text = "tb"
     """Where they go, under job.dump_folder."""
     enable_wandb: bool = False
-    """Log to Weights & Biases."""
+    """Log to Weights & Biases, which needs the wandb package."""
     peak_tflops: PositiveFloat | None = None
     """One device's peak, for MFU. Unset: the dense bfloat16 peak of a known GPU, else no MFU."""
 
@@ -331,3 +335,6 @@ class Config(Section):
     comm: CommConfig = CommConfig()
     debug: DebugConfig = DebugConfig()
     quantize: QuantizeConfig = QuantizeConfig()
+
+    _notes: tuple[str, ...] = ()
+    """Lines for the log, on written keys of torchtitan's that have no place above."""

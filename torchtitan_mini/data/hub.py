@@ -1,7 +1,10 @@
-"""What tokenizers and streams both need to know of the Hugging Face hub."""
+"""What tokenizers, models and streams all need to know of the Hugging Face hub."""
 
 import re
+from contextlib import suppress
+from pathlib import Path
 
+HUB_TIMEOUT_SECONDS = 10
 HOW_TO_LOG_IN = "accept its terms on its hub page, then log in with `hf auth login` or set HF_TOKEN"
 
 
@@ -15,3 +18,24 @@ def http_status(error: BaseException) -> int | None:
 
 def first_line(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}".splitlines()[0]
+
+
+def fetch(repo: str, file: str) -> Path | None:
+    """A model's file in the hub's cache, or None if the model has no such file."""
+    import huggingface_hub as hub
+    from huggingface_hub.errors import EntryNotFoundError
+
+    try:
+        # What was fetched once is used from then on: a thousand ranks need not ask, and a resume sees no update.
+        known = hub.try_to_load_from_cache(repo, file)
+        if known is not None:
+            return Path(known) if isinstance(known, str) else None
+        # One attempt with a short limit, where the download would retry an absent network for long.
+        # A missing file is left to the download, which notes its absence in the cache.
+        with suppress(EntryNotFoundError):
+            hub.get_hf_file_metadata(hub.hf_hub_url(repo, file), timeout=HUB_TIMEOUT_SECONDS)
+        return Path(hub.hf_hub_download(repo, file))
+    except Exception as error:  # The HTTP library behind it differs between versions.
+        if http_status(error) == 404:
+            return None
+        raise

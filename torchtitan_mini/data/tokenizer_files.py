@@ -2,11 +2,10 @@
 
 import os
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from torchtitan_mini.data.hub import HOW_TO_LOG_IN, first_line, http_status, is_hub_name
+from torchtitan_mini.data.hub import HOW_TO_LOG_IN, fetch, first_line, is_hub_name
 from torchtitan_mini.errors import UserError
 
 JSON_FILE = "tokenizer.json"
@@ -15,7 +14,6 @@ CONFIG_FILES = ("tokenizer_config.json", "special_tokens_map.json")
 BYTES_FILE = "tokenizer.bytes"
 SEARCH_ORDER = (JSON_FILE, MODEL_FILE, "spiece.model", "original/tokenizer.model", BYTES_FILE)
 MAX_FILE_MIB = 256
-HUB_TIMEOUT_SECONDS = 10
 
 
 def tokenizer_problems(name: str) -> list[str]:
@@ -66,22 +64,9 @@ def _read(main: Path, find: Callable[[str], Path | None]) -> dict[str, bytes]:
 
 
 def _download(repo: str, file: str) -> Path | None:
-    import huggingface_hub as hub
-    from huggingface_hub.errors import EntryNotFoundError
-
     try:
-        # What was fetched once is used from then on: a thousand ranks need not ask, and a resume sees no update.
-        known = hub.try_to_load_from_cache(repo, file)
-        if known is not None:
-            return Path(known) if isinstance(known, str) else None
-        # One attempt with a short limit, where the download would retry an absent network for long.
-        # A missing file is left to the download, which notes its absence in the cache.
-        with suppress(EntryNotFoundError):
-            hub.get_hf_file_metadata(hub.hf_hub_url(repo, file), timeout=HUB_TIMEOUT_SECONDS)
-        return Path(hub.hf_hub_download(repo, file))
+        return fetch(repo, file)
     except Exception as error:  # The HTTP library behind it differs between versions.
-        if http_status(error) == 404:
-            return None
         raise _not_on_hub(repo, first_line(error)) from error
 
 

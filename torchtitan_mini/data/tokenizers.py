@@ -94,14 +94,18 @@ class SentencePieceTokenizer(Tokenizer):
         return self._model.decode(ids)
 
 
+def tiktoken_ranks(content: bytes) -> dict[bytes, int]:
+    lines = (line.split() for line in content.splitlines() if line.strip())
+    return {base64.b64decode(token): int(rank) for token, rank in lines}
+
+
 class TiktokenTokenizer(Tokenizer):
     kind = "tiktoken"
 
     def __init__(self, files: dict[str, bytes], eos_id: int | None) -> None:
         import tiktoken
 
-        lines = (line.split() for line in files[MODEL_FILE].splitlines() if line.strip())
-        ranks = {base64.b64decode(token): int(rank) for token, rank in lines}
+        ranks = tiktoken_ranks(files[MODEL_FILE])
         # tiktoken would panic on either, and only once it meets the gap.
         if sorted(ranks.values()) != list(range(len(ranks))) or any(bytes([b]) not in ranks for b in range(256)):
             raise ValueError("some of its ranks or single bytes are missing")

@@ -7,6 +7,7 @@ import math
 import os
 import shutil
 import time
+import tomllib
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -16,6 +17,7 @@ from torchtitan_mini.config.schema import MetricsConfig
 from torchtitan_mini.errors import UserError
 from torchtitan_mini.metrics.formats import console_line, json_object, scalars
 from torchtitan_mini.metrics.meter import Report
+from torchtitan_mini.metrics.wandb import WandbRun
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +32,8 @@ class Recorder:
         self._lines: Path | None = None
         self._events: Path | None = None
         self._tensorboard: Any = None
+        self._wandb: WandbRun | None = None
+        self._wandb_id: str | None = None
 
     def open_files(self, resolved_toml: str, mark: Mark | None, keep_later: bool) -> None:
         """Begin anew, or go on from `mark`. With `keep_later`, a copy of the files as they are stays beside them."""
@@ -55,6 +59,11 @@ class Recorder:
 
             # The purge is for a TensorBoard that is running, and has read what was just cut off.
             self._tensorboard = SummaryWriter(self._events, purge_step=mark["step"] + 1 if mark else None)
+        # W&B cannot take steps back, so a run that goes back is a new one there.
+        self._wandb_id = mark.get("wandb_id") if mark and not keep_later else None
+        if self._config.enable_wandb:
+            self._wandb = WandbRun(self._folder, tomllib.loads(resolved_toml), self._wandb_id)
+            self._wandb_id = self._wandb.id
 
     def mark(self, step: int) -> Mark:
         if not (self._lines and self._events):
@@ -62,7 +71,8 @@ class Recorder:
         if self._tensorboard:
             self._tensorboard.flush()
         sizes = {file.name: file.stat().st_size for file in self._events.glob(EVENT_FILES)}
-        return {"step": step, "first_line": _first_line(self._lines), "events": self._events.name, "event_bytes": sizes}
+        files = {"first_line": _first_line(self._lines), "events": self._events.name, "event_bytes": sizes}
+        return {"step": step, "wandb_id": self._wandb_id} | files
 
     def training(self, report: Report) -> None:
         log.info(console_line(report))
@@ -75,8 +85,12 @@ class Recorder:
     def close(self) -> None:
         if self._tensorboard:
             self._tensorboard.close()
+        if self._wandb:
+            self._wandb.close()
 
     def _write(self, line: dict[str, Any], tagged: dict[str, float]) -> None:
+        if self._wandb:
+            self._wandb.log(line["step"], tagged)
         # JSON has no NaN.
         line = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in line.items()}
         try:

@@ -1,0 +1,58 @@
+"""`torchtitan-mini eval`: a model's loss on text or tokens."""
+
+import argparse
+import json
+import math
+from typing import Any
+
+from torchtitan_mini.commands.arguments import model_parser, positive, speaking_of_flags
+from torchtitan_mini.console import start_logging
+from torchtitan_mini.errors import UserError
+
+TOKENS_AT_ONCE = 2048
+
+
+def main(argv: list[str]) -> None:
+    parser = model_parser("eval", "The mean loss over every whole sequence of the data, in float32 on the CPU.")
+    parser.add_argument("--data", required=True, metavar="PATH", help="a file, folder or glob of text or tokens")
+    parser.add_argument("--seq-len", required=True, type=positive, metavar="N")
+    parser.add_argument("--max-sequences", type=positive, metavar="N", help="read only the first N (default: all)")
+    parser.add_argument("--text-column", default="text", metavar="NAME", help="the column of a table (default: text)")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    arguments = parser.parse_args(argv)
+    start_logging(shown=not arguments.json)
+    with speaking_of_flags():
+        result = _evaluate(arguments)
+    line = "loss: {loss:.4f}  perplexity: {perplexity:.2f}  tokens: {tokens:,}".format(**result)
+    print(json.dumps(result) if arguments.json else line)
+
+
+def _evaluate(arguments: argparse.Namespace) -> dict[str, Any]:
+    import torch
+    from tqdm import tqdm
+
+    from torchtitan_mini import data
+    from torchtitan_mini.config.schema import Source
+    from torchtitan_mini.convert.stored import StoredModel
+
+    if not (arguments.data and arguments.text_column):
+        raise UserError("--data and --text-column cannot be empty")
+    source = Source(dataset_path=arguments.data, text_column=arguments.text_column)
+    stored = StoredModel(arguments.model, arguments.tokenizer, arguments.eos_id)
+    held_out = data.ValidationData(
+        source,
+        stored.tokenizer,
+        vocab_size=stored.shape.vocab_size,
+        seq_len=arguments.seq_len,
+        max_sequences=arguments.max_sequences,
+    )
+    llama, total, tokens = stored.load(), 0.0, 0
+    with torch.no_grad(), tqdm(unit="token", unit_scale=True, leave=False, disable=None) as progress:
+        for batch in map(torch.from_numpy, held_out.batches(math.ceil(TOKENS_AT_ONCE / arguments.seq_len))):
+            total += llama(batch[:, :-1], batch[:, 1:]).item()
+            tokens += batch[:, 1:].numel()
+            progress.update(batch[:, 1:].numel())
+    perplexity = torch.tensor(total / tokens, dtype=torch.float64).exp().item()
+    if not math.isfinite(perplexity):
+        raise UserError(f"{arguments.model} has a loss of {total / tokens}, so its weights are beyond use")
+    return {"loss": total / tokens, "perplexity": perplexity, "tokens": tokens}

@@ -1,0 +1,128 @@
+"""A Hugging Face Llama, in a folder or on the hub. Only JSON, safetensors and tokenizer files are ever opened."""
+
+import json
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from torchtitan_mini.convert.hf_config import model_keys
+from torchtitan_mini.convert.weights import Box, SeparateWeights
+from torchtitan_mini.data import Tokenizer, load_tokenizer
+from torchtitan_mini.data.hub import HOW_TO_LOG_IN, fetch, first_line
+from torchtitan_mini.data.tokenizer_files import SEARCH_ORDER
+from torchtitan_mini.errors import UserError
+from torchtitan_mini.model.llama import Llama
+
+CONFIG, SINGLE_FILE, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+FLOATS = ("F64", "F32", "F16", "BF16")
+THEIR_WORD = {
+    "tok_embeddings": "model.embed_tokens",
+    "layers": "model.layers",
+    "norm": "model.norm",
+    "output": "lm_head",
+    "attention_norm": "input_layernorm",
+    "attention": "self_attn",
+    "wq": "q_proj",
+    "wk": "k_proj",
+    "wv": "v_proj",
+    "wo": "o_proj",
+    "ffn_norm": "post_attention_layernorm",
+    "feed_forward": "mlp",
+    "w1": "gate_proj",
+    "w3": "up_proj",
+    "w2": "down_proj",
+}
+
+
+def hf_name(part: str) -> str:
+    return ".".join(THEIR_WORD.get(word, word) for word in part.split("."))
+
+
+class HuggingFaceWeights(SeparateWeights):
+    """Only config.json is fetched at once, so that a job's other problems show before a long download."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.model_keys = model_keys(self._json(CONFIG), f"{name}/{CONFIG}")
+
+    def tokenizer(self, eos_id: int | None = None) -> Tokenizer | None:
+        return load_tokenizer(self.name, eos_id) if any(map(self._find, SEARCH_ORDER)) else None
+
+    def stored_name(self, part: str) -> str:
+        return hf_name(part)
+
+    def stored_sizes(self) -> dict[str, list[int]]:
+        # Older files hold RoPE's frequencies, and some a copy of the tied embedding.
+        derived = ("rotary_emb.inv_freq", *([HEAD] if self.model_keys["tie_embeddings"] else []))
+        return {name: size for name, (_, size) in self._tensors.items() if not name.endswith(derived)}
+
+    def read_part(self, model: Llama, part: str, box: Box) -> Tensor:
+        values = self._read(hf_name(part), box)
+        has_copy = hf_name(part) == EMBEDDING and model.shape.tie_embeddings and HEAD in self._tensors
+        if has_copy and not torch.equal(values, self._read(HEAD, box)):
+            raise UserError(f"{self.name}: tie_word_embeddings is true, but {HEAD} differs from {EMBEDDING}")
+        return values
+
+    def _read(self, name: str, box: Box) -> Tensor:
+        # Mapped for one read only, so that the pages that were touched do not pile up.
+        with safe_open(self._tensors[name][0], "pt") as file:
+            return file.get_slice(name)[box]
+
+    @cached_property
+    def _tensors(self) -> dict[str, tuple[Path, list[int]]]:
+        tensors: dict[str, tuple[Path, list[int]]] = {}
+        for path in self._weight_files():
+            try:
+                with safe_open(path, "pt") as file:
+                    for name in file.offset_keys():
+                        stored = file.get_slice(name)
+                        if stored.get_dtype() not in FLOATS:
+                            raise UserError(f"{path}: {name} is {stored.get_dtype()}. Quantized weights are refused")
+                        if name in tensors:
+                            raise UserError(f"{path}: {name} is also in {tensors[name][0].name}")
+                        tensors[name] = path, stored.get_shape()
+            except (SafetensorError, OSError) as error:
+                raise UserError(f"{path} is no sound safetensors file ({error})") from None
+        return tensors
+
+    def _weight_files(self) -> Iterator[Path]:
+        if single := self._find(SINGLE_FILE):
+            yield single
+            return
+        if not self._find(INDEX):
+            raise UserError(
+                f"{self.name} has no {SINGLE_FILE} or {INDEX}. Pickled weights, such as pytorch_model.bin, "
+                "can run code, and are never read"
+            )
+        weight_map = self._json(INDEX).get("weight_map")
+        if not isinstance(weight_map, dict):
+            raise UserError(f"{self.name}/{INDEX} has no weight_map")
+        for file in sorted(set(map(str, weight_map.values()))):
+            if not (path := Path(file).name == file and self._find(file)):
+                raise UserError(f"{self.name} lacks {file}, which {INDEX} names")
+            yield path
+
+    def _json(self, file: str) -> dict[str, Any]:
+        if not (path := self._find(file)):
+            raise UserError(f"{self.name} is neither a folder nor a hub model that has a {file}")
+        try:
+            return {**json.loads(path.read_bytes())}
+        except (OSError, ValueError, TypeError) as error:
+            raise UserError(f"{path} cannot be read as a JSON object: {error}") from None
+
+    def _find(self, file: str) -> Path | None:
+        if (folder := Path(self.name)).is_dir():
+            return folder / file if (folder / file).is_file() else None
+        try:
+            return fetch(self.name, file)
+        except Exception as error:  # The HTTP library behind it differs between versions.
+            raise UserError(
+                f"{self.name} is no local folder, and the hub did not serve its {file} ({first_line(error)}). "
+                f"If it is gated, {HOW_TO_LOG_IN}"
+            ) from error

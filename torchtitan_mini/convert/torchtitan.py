@@ -1,0 +1,48 @@
+"""Weights that torchtitan 0.2.2 saved for its Llama, alone or in a whole checkpoint."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from torchtitan_mini.checkpoint.reading import TensorFiles
+from torchtitan_mini.convert.weights import Box, SeparateWeights
+from torchtitan_mini.model.llama import Llama
+
+NOT_WEIGHTS = ("optimizer", "lr_scheduler", "dataloader", "train_state", "freqs_cis")
+# In every llama3 flavor, debugmodel included.
+ROPE_SCALING_FACTOR = 8.0
+
+
+class TorchtitanWeights(SeparateWeights):
+    def __init__(self, path: Path) -> None:
+        self.name, self._files = str(path), TensorFiles(path)
+        self.model_keys = {"tie_embeddings": False, "rope_scaling_factor": ROPE_SCALING_FACTOR}
+        sizes = self.stored_sizes()
+        for key, name in [("vocab_size", "output.weight"), ("ffn_hidden_dim", "layers.0.feed_forward.w1.weight")]:
+            if sizes.get(name):
+                self.model_keys[key] = sizes[name][0]
+
+    def stored_sizes(self) -> dict[str, list[int]]:
+        names = (name for name in self._files.tensor_names() if name.split(".")[0] not in NOT_WEIGHTS)
+        return {name: list(self._files.describe(name).shape) for name in names}
+
+    def tensor_problems(self, model: Llama) -> Iterator[str]:
+        for problem in super().tensor_problems(model):
+            yield f"{problem}. A torchtitan checkpoint takes its shape from model.flavor and the keys over it"
+
+    def read_part(self, model: Llama, part: str, box: Box) -> Tensor:
+        if not part.endswith(("wq.weight", "wk.weight")):
+            return self._read(part, box)
+        # Its RoPE turns dimension 2i with 2i + 1, and ours turns i with i + head_dim / 2.
+        (rows, columns), width = box, model.shape.head_dim
+        first = rows.start - rows.start % width
+        heads = self._read(part, (slice(first, rows.stop + -rows.stop % width), columns))
+        paired = heads.unflatten(0, (-1, width // 2, 2)).transpose(1, 2).flatten(0, 2)
+        return paired[rows.start - first : rows.stop - first]
+
+    def _read(self, name: str, box: Box) -> Tensor:
+        values = torch.empty([side.stop - side.start for side in box])
+        self._files.read_into(name, values, box)
+        return values
