@@ -1,25 +1,28 @@
 """Tokens a second and memory beside torchtitan 0.2.2, on the same work.
 
-    python -m venv PEER && PEER/bin/pip install torch==2.13.0 torchtitan==0.2.2
+    python -m venv PEER && PEER/bin/pip install torch==2.13.0 torchtitan==0.2.2 "tokenizers<1"
     python benchmarks/compare.py --peer-python PEER/bin/python [--layout fsdp2] [--vocab-size 128256]
 
 Without --peer-python, the baseline is a plain compiled transformers loop. Both sides are compiled, read the same text
-with the same tokenizer, and are timed from outside, by when their log lines arrive.
+with the same tokenizer, and are timed from outside, by when their log lines arrive. On a CPU the sides take turns
+step by step, the others being stopped, so that a machine's changing speed hits all alike. On a GPU, whose memory holds
+only one, they take turns run by run.
 """
 
 import argparse
 import json
 import os
 import re
+import signal
 import statistics
 import subprocess
 import sys
 import tempfile
-import threading
 import time
+from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
-from itertools import pairwise
+from dataclasses import dataclass, field
+from itertools import zip_longest
 from pathlib import Path
 
 import psutil
@@ -42,11 +45,12 @@ STEP_LINE = re.compile(r"step:\s*(\d+)\s+loss:\s*(\S+).*memory:\s*([\d.]+)GiB.*[
 
 @dataclass
 class Run:
-    rates: list[float]
+    rates: list[float] = field(default_factory=list)
     """Tokens a second over all ranks, for each interval between log lines after the warm-up."""
-    logged_over_measured: float
-    first_step_seconds: float
-    memory_gib: float
+    logged_over_measured: list[float] = field(default_factory=list)
+    first_step_seconds: float = 0
+    memory_gib: float = 0
+    """The peak that rank 0 logs: the allocator's on a GPU, the process's on a CPU."""
 
 
 def parse(argv: list[str] | None = None) -> argparse.Namespace:
@@ -61,9 +65,9 @@ def parse(argv: list[str] | None = None) -> argparse.Namespace:
     parser.add_argument("--our-batch", type=int, help="another for us, to compare each side at its best")
     parser.add_argument("--precision", choices=["bfloat16", "float32"], help="default: bfloat16 where it is native")
     parser.add_argument("--steps", type=int, default=6)
-    parser.add_argument("--warmup", type=int, default=2, help="steps left out of the timing")
+    parser.add_argument("--warmup", type=int, default=1, help="steps left out of the timing")
     parser.add_argument("--log-freq", type=int, default=1)
-    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("--same-allocator-only", action="store_true", help="leave out the baseline as it ships")
     parser.add_argument("--eager", action="store_true")
     options = parser.parse_args(argv)
@@ -103,12 +107,14 @@ def shared_settings(options: argparse.Namespace, folder: Path, batch: int) -> di
         "parallelism.tensor_parallel_degree": tensor,
         "activation_checkpoint.mode": "none",
         "metrics.log_freq": options.log_freq,
+        "comm.train_timeout_seconds": 3600,
     }
 
 
 def our_settings(options: argparse.Namespace, folder: Path) -> dict:
     own = {"model.tokenizer_path": folder, "compile.enable": not options.eager, "metrics.enable_tensorboard": False}
     model = {f"model.{key}": value for key, value in options.model.items()}
+    own["job.dump_folder"] = folder / "ours"
     return shared_settings(options, folder, options.our_batch or options.batch) | model | own
 
 
@@ -124,37 +130,46 @@ def baseline_command(options: argparse.Namespace, folder: Path) -> list[str]:
     return [options.peer_python, *torchrun, *script, json.dumps(options.model), *flags(settings), *own]
 
 
-def measure(command: list[str], environment: dict, options: argparse.Namespace, batch: int) -> Run:
-    start, output, lines, peak = time.perf_counter(), [], {}, 0
-
-    def watch_memory() -> None:
-        nonlocal peak
-        while process.poll() is None:
-            with suppress(psutil.Error):
-                family = [psutil.Process(process.pid), *psutil.Process(process.pid).children()]
-                peak = max(peak, *(member.memory_info().rss for member in family))
-            time.sleep(0.05)
-
-    pipes = dict(stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
-    with subprocess.Popen(
-        command, cwd=ROOT, env=os.environ | {"PYTHONUNBUFFERED": "1"} | environment, **pipes
-    ) as process:
-        threading.Thread(target=watch_memory, daemon=True).start()
-        for text in process.stdout:
+def measure(command: list[str], environment: dict, options: argparse.Namespace, batch: int, run: Run) -> Iterator[None]:
+    """Fills `run`. Yields after each log line, with the job stopped, so that another side can take a turn."""
+    variables = os.environ | {"PYTHONUNBUFFERED": "1"} | environment
+    job = psutil.Popen(command, cwd=ROOT, env=variables, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    output, losses, last_step = [], [], 0
+    resumed = last_line = time.perf_counter()
+    try:
+        for text in job.stdout:
             output.append(text)
-            if found := STEP_LINE.search(text):
-                values = [float(field.replace(",", "")) for field in found.groups()]
-                lines.setdefault(int(values[0]), (time.perf_counter(), *values[1:]))
-    if process.returncode:
-        raise RuntimeError("".join(output[-40:]))
-    if not lines[max(lines)][1] < lines[1][1]:
-        raise RuntimeError(f"The loss did not fall: {lines}")
+            if not (found := STEP_LINE.search(text)):
+                continue
+            now = time.perf_counter()
+            step, loss, memory, wps = (float(value.replace(",", "")) for value in found.groups())
+            tokens = (step - last_step) * batch * options.seq_len
+            if step == 1:
+                run.first_step_seconds = now - resumed
+            elif last_step >= options.warmup:
+                run.rates.append(tokens / (now - resumed))
+                run.logged_over_measured.append(wps * LAYOUTS[options.layout][0] * (now - last_line) / tokens)
+            run.memory_gib = max(run.memory_gib, memory)
+            losses.append(loss)
+            last_step, last_line = step, now
+            if step < options.steps and not devices.gpu_count():
+                signal_all(job, signal.SIGSTOP)
+                yield
+                signal_all(job, signal.SIGCONT)
+            resumed = time.perf_counter()
+        if job.wait():
+            raise RuntimeError("".join(output[-40:]))
+    finally:
+        signal_all(job, signal.SIGKILL)
+    if not losses[-1] < losses[0]:
+        raise RuntimeError(f"The loss did not fall: {losses}")
 
-    timed = [step for step in sorted(lines) if step >= options.warmup]
-    rates = [(b - a) * batch * options.seq_len / (lines[b][0] - lines[a][0]) for a, b in pairwise(timed)]
-    logged = [lines[step][3] * LAYOUTS[options.layout][0] for step in timed[1:]]
-    memory = max(line[2] for line in lines.values()) if devices.gpu_count() else peak / devices.GIB
-    return Run(rates, statistics.median(logged) / statistics.median(rates), lines[1][0] - start, memory)
+
+def signal_all(job: psutil.Process, number: int) -> None:
+    with suppress(psutil.NoSuchProcess):
+        for process in [*job.children(recursive=True), job]:
+            with suppress(psutil.NoSuchProcess):
+                process.send_signal(number)
 
 
 def matmul_peak(precision: str) -> float:
@@ -184,9 +199,12 @@ def main(options: argparse.Namespace) -> None:
             sides[f"{baseline}, as it ships"] = baseline_command(options, folder), threads, options.batch
         runs = {name: [] for name in sides}
         for _ in range(options.rounds):
+            turns = []
             for name, (command, environment, batch) in sides.items():
-                runs[name].append(measure(command, environment, options, batch))
-                print(name, runs[name][-1], file=sys.stderr)
+                runs[name].append(Run())
+                turns.append(measure(command, environment, options, batch, runs[name][-1]))
+            for _ in zip_longest(*turns):
+                print({name: [round(rate) for rate in side[-1].rates] for name, side in runs.items()}, file=sys.stderr)
         flops = flops_per_token(meta_llama(plan_from(our_settings(options, folder), ranks).shape), options.seq_len)
 
     rates = {name: [rate for run in side for rate in run.rates] for name, side in runs.items()}
@@ -195,14 +213,15 @@ def main(options: argparse.Namespace) -> None:
     header("", "Tokens/s", "Ours over it (least, most)", "Peak GiB a rank", "First step, s", "Logged over measured")
     for name, side in runs.items():
         ratio = statistics.median(our_rates) / statistics.median(rates[name])
-        spread = f"{min(our_rates) / max(rates[name]):.2f}, {max(our_rates) / min(rates[name]):.2f}"
+        pairs = [ours / theirs for ours, theirs in zip(our_rates, rates[name], strict=True)]
+        spread = f"{min(pairs):.2f}, {max(pairs):.2f}"
         row(
             name,
             f"{statistics.median(rates[name]):,.0f}",
             "" if rates[name] is our_rates else f"{ratio:.2f} ({spread})",
             f"{max(run.memory_gib for run in side):.2f}",
             ", ".join(f"{run.first_step_seconds:.0f}" for run in side),
-            f"{statistics.median(run.logged_over_measured for run in side):.3f}",
+            f"{statistics.median(check for run in side for check in run.logged_over_measured):.3f}",
         )
     peak = matmul_peak(options.precision) * (ranks if devices.gpu_count() else 1)
     share = statistics.median(our_rates) * flops / peak

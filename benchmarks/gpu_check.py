@@ -102,7 +102,7 @@ def sharded_70b(options: argparse.Namespace) -> None:
 
 
 def beside_peer(options: argparse.Namespace, arguments: str) -> None:
-    argv = f"--steps 30 --warmup 10 --log-freq 5 --rounds 1 --same-allocator-only {arguments}".split()
+    argv = f"--steps 30 --warmup 10 --log-freq 5 --same-allocator-only {arguments}".split()
     argv += ["--peer-python", options.peer_python] if options.peer_python else []
     tiny = ["--shape=tiny", "--layers=1", "--seq-len=16", "--precision=float32", "--eager"]
     compare.main(compare.parse(argv + (tiny if options.tiny else [])))

@@ -54,6 +54,8 @@ def survive_compiled_tensor_parallelism() -> None:
 
 def main() -> None:
     shape = json.loads(sys.argv.pop(1))
+    # Before the imports, which keep a copy of the arguments.
+    sys.argv += ["--model.name=llama3", "--model.flavor=compared", "--training.dataset=compared"]
     if importlib.util.find_spec("triton") is None:
         sys.modules["torchtitan.models.moe.kernels"] = mock.Mock()
     if not torch.cuda.is_available():
@@ -72,7 +74,6 @@ def main() -> None:
     text_datasets.DATASETS["compared"] = text_datasets.DatasetConfig(
         "", lambda path: datasets.Dataset.from_json(path), lambda row: row["text"]
     )
-    sys.argv += ["--model.name=llama3", "--model.flavor=compared", "--training.dataset=compared"]
     train.main(train.Trainer)
 
 

@@ -1,6 +1,7 @@
 """compare.py's baseline where torchtitan is not installed: a plain compiled transformers loop on one device."""
 
 import json
+import resource
 import sys
 import time
 from pathlib import Path
@@ -41,7 +42,8 @@ def main(settings: dict) -> None:
         optimizer.zero_grad()
         seen += batch.numel()
         if step == 1 or step % settings["metrics.log_freq"] == 0:
-            value, memory = loss.item(), torch.cuda.max_memory_reserved() / 2**30 if device == "cuda" else 0
+            value, resident = loss.item(), 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+            memory = (torch.cuda.max_memory_reserved() if device == "cuda" else resident) / 2**30
             rate = seen / (time.perf_counter() - since)
             print(f"step: {step}  loss: {value:.4f}  memory: {memory:.2f}GiB  wps: {rate:.0f}")
             since, seen = time.perf_counter(), 0

@@ -19,7 +19,8 @@ def has_packages(file: Path) -> bool:
         versions = {name: metadata.version(name) for name in names}
     except metadata.PackageNotFoundError:
         return False
-    return all(
+    # Version 1 of tokenizers has another interface.
+    return versions.get("tokenizers", "0.").startswith("0.") and all(
         tuple(map(int, re.findall(r"\d+", versions[name]))) >= OLDEST[name] for name in OLDEST if name in versions
     )
 

@@ -46,9 +46,10 @@ def build_model(plan: Plan, mesh: DeviceMesh) -> ShardedModel:
         apply_tensor_parallel(llama, mesh["tensor"], loss)
     recompute_and_compile(blocks, config.activation_checkpoint, compiler_for(config.compile, "model"))
     # A tied embedding is used at both ends, so it belongs to the root's group.
-    units = blocks if plan.shape.tie_embeddings else [llama.tok_embeddings, *blocks, llama.output]
-    offload = config.training.enable_cpu_offload
-    apply_fsdp(llama, units, mesh, dtype, stay_gathered=_stay_gathered(plan, llama), cpu_offload=offload)
+    ends = [] if plan.shape.tie_embeddings else [llama.tok_embeddings, llama.output]
+    offload, kept = config.training.enable_cpu_offload, _stay_gathered(plan, llama)
+    # A lookup's gradient needs no weights, and the head has computed its own in the forward pass.
+    apply_fsdp(llama, [*ends, *blocks], mesh, dtype, stay_gathered=kept, forward_only=ends, cpu_offload=offload)
 
     llama.to_empty(device="cpu" if offload else device)
     initialize(llama, config.training.seed, own_shard)
@@ -86,8 +87,8 @@ def _loss(plan: Plan, device: torch.device) -> ChunkedLoss:
 def _stay_gathered(plan: Plan, llama: Llama) -> list[nn.Module]:
     """The modules that keep their gathered weights from the forward pass to the backward."""
     policy = plan.config.parallelism.fsdp_reshard_after_forward
+    if policy != "default":
+        return list(llama.modules()) if policy == "never" else []
     # With one shard there is nothing to gather: freeing would only mean a second cast.
     only_a_cast = plan.layout.shard == 1 and not plan.config.training.enable_cpu_offload
-    if policy == "never" or (policy == "default" and only_a_cast):
-        return list(llama.modules())
-    return [llama, llama.output] if policy == "default" else []
+    return [llama, *(llama.layers.values() if only_a_cast else [])]

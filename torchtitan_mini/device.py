@@ -156,4 +156,5 @@ def process_environment(ranks_on_node: int) -> dict[str, str]:
     if gpu_count():
         return threads | {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
     # glibc unmaps each large block when it is freed, so that every step would fault its activations in anew.
-    return threads | {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
+    keep_memory = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
+    return threads | keep_memory | {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}

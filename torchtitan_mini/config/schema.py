@@ -189,7 +189,7 @@ class ParallelismConfig(Section):
     context_parallel_degree: PositiveInt = 1
     """Ranks that split the sequence in attention."""
     fsdp_reshard_after_forward: Literal["default", "always", "never"] = "default"
-    """Free gathered weights after the forward pass. default: all but those that backward needs first."""
+    """Free gathered weights after the forward pass. default: unless tied, or on one shard."""
     enable_async_tensor_parallel: bool = False
     """Overlap tensor-parallel communication with matrix products."""
 

@@ -15,7 +15,11 @@ def _score(hidden: Tensor, weight: Tensor, columns: Tensor) -> tuple[Tensor, Ten
     logits = hidden @ weight.T
     inside = columns.clamp(0, weight.shape[0] - 1)
     picked = logits.gather(1, inside[:, None]).squeeze(1).float().where(inside == columns, 0)
-    return logits, torch.stack([logits.float().logsumexp(1), picked])
+    # Spelt out, since this form is the one that Inductor can turn into a single pass on a GPU.
+    wide = logits.float()
+    top = wide.amax(1, keepdim=True)
+    log_total = (wide - top).exp_().sum(1, keepdim=True).log() + top
+    return logits, torch.stack([log_total.squeeze(1), picked])
 
 
 def _differentiate(

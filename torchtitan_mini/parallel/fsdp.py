@@ -29,10 +29,14 @@ def apply_fsdp(
     compute_dtype: torch.dtype,
     *,
     stay_gathered: Collection[nn.Module] = (),
+    forward_only: Collection[nn.Module] = (),
     cpu_offload: bool = False,
     cast_inputs: bool = False,
 ) -> None:
-    """Shard each unit on its own, and what they leave with `module`. Gradients are summed, never averaged."""
+    """Shard each unit on its own, and what they leave with `module`. Gradients are summed, never averaged.
+
+    `stay_gathered` keep their gathered weights for the backward pass. `forward_only` do not read theirs in it.
+    """
     data_mesh = mesh["replicate", "shard"] if mesh["replicate"].size() > 1 else mesh["shard"]
     pin = devices.is_gpu(torch.device(mesh.device_type))
     for unit in [*units, module]:
@@ -43,6 +47,8 @@ def apply_fsdp(
             mp_policy=MixedPrecisionPolicy(compute_dtype, torch.float32, cast_forward_inputs=cast_inputs),
             offload_policy=CPUOffloadPolicy(pin_memory=pin) if cpu_offload else OffloadPolicy(),
         )
+        if unit in forward_only:
+            sharded.set_unshard_in_backward(False)
         # The step divides the loss once, by the global number of targets. gloo can only sum.
         sharded.set_force_sum_reduction_for_comms(True)
         if data_mesh.size() > 1:

@@ -1,5 +1,6 @@
 """Recomputation and compilation of the blocks. Both wrap `forward`, so that no wrapper shows in a name."""
 
+import logging
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
@@ -26,6 +27,9 @@ def recompute_and_compile(blocks: Iterable[nn.Module], config: RecomputeConfig, 
 
 
 def _keeping_costly_results(forward: Callable[..., Any]) -> Callable[..., Any]:
+    # Under compile, torch advises every user against in-place operators, of which the blocks have none.
+    logging.getLogger("torch._higher_order_ops.wrap").setLevel(logging.ERROR)
+
     def recomputing(*inputs: Any) -> Any:
         return checkpoint(forward, *inputs, use_reentrant=False, context_fn=_costly_results)
 
