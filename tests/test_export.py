@@ -31,7 +31,7 @@ from torchtitan_mini.errors import UserError
 TEXT = help_topics()[:60_000]
 TEXTS = [
     *(CODE, "", " ", " a", "a ", "\n", "a▁b \ufdd0\ufdd1", "ﬁ ½ 語語", "it's 12345!\n\n"),
-    *("a<s>b</s> <unk> <0x41> <|end_of_text|><|endoftext|>", "a<sep>b <sep>"),
+    *("a<s>b</s> <unk> <0x41> <|end_of_text|><|endoftext|>", "</s>", "a<sep>b <sep>"),
     re.sub(r"(\S)\1+", r"\1", help_topics()[100_000:130_000]),
 ]
 RUNS = [f"x{mark * count}y" for mark in " -=" for count in range(40)]
@@ -39,7 +39,8 @@ LLAMA_LIKE = dict(model_type="bpe", byte_fallback=True, normalization_rule_name=
 PIECE_OPTIONS = {
     "llama2": LLAMA_LIKE | dict(remove_extra_whitespaces=False, allow_whitespace_only_pieces=True),
     "symbols": dict(model_type="bpe", add_dummy_prefix=False, user_defined_symbols=["<sep>"], bos_id=-1),
-    "unigram": {},
+    # Like T5's, it has no piece for "<".
+    "unigram": dict(character_coverage=0.99),
 }
 
 
@@ -86,8 +87,8 @@ def test_transformers_gives_the_training_runs_ids(model, tmp_path, kind):
     again = load_tokenizer(str(tmp_path / "out"))
     assert (len(theirs), theirs.eos_token_id) == (ours.vocab_size, ours.eos_id)
     assert (again.vocab_size, again.bos_id, again.eos_id) == (ours.vocab_size, ours.bos_id, ours.eos_id)
-    # The two differences that docs/huggingface.md names.
-    for text in TEXTS + RUNS * (kind != "unigram") + ["</s>"] * (kind != "symbols"):
+    # A unigram model's spellings of a run can tie, as docs/huggingface.md says.
+    for text in TEXTS + RUNS * (kind != "unigram"):
         ids = ours.encode(text)
         assert theirs(text).input_ids == ([] if ours.bos_id is None else [ours.bos_id]) + ids, text[:50]
         assert again.encode(text) == ids

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterable
 from typing import Any
 
 import tokenizers
@@ -16,7 +17,7 @@ CONFIG_FILE = "tokenizer_config.json"
 SPACE = "▁"
 # SentencePiece writes a space as ▁, so `train-tokenizer` respells a real one, with Unicode's noncharacters.
 ESCAPES = {SPACE: "\ufdd0\ufdd1", "\ufdd0": "\ufdd0\ufdd2"}
-# A unigram model would find "</s>" or "<0x41>" in text. At this score, any other spelling wins.
+# A unigram model would find the piece "<0x41>" in text. At this score, any other spelling wins.
 NEVER = -1000.0
 PROBE = " The 12345 rank's  tokens,\n\n\tif x:\n        return 'naïve 語 🦩' "
 
@@ -55,9 +56,22 @@ def _huggingface(tokenizer: Tokenizer) -> tokenizers.Tokenizer:
     model, special = spec["model"], {token["content"] for token in spec.get("added_tokens", []) if token["special"]}
     if "dropout" in model:
         model["dropout"] = None
+    converted = tokenizers.Tokenizer.from_str(json.dumps(spec))
     if isinstance(model["vocab"], list):
-        model["vocab"] = [[piece, NEVER if piece in special else score] for piece, score in model["vocab"]]
-    return tokenizers.Tokenizer.from_str(json.dumps(spec))
+        _keep_as_text(converted, special, (piece for piece, _ in model["vocab"] if piece not in special))
+    return converted
+
+
+def _keep_as_text(converted: tokenizers.Tokenizer, special: Iterable[str], pieces: Iterable[str]) -> None:
+    """For a model that would find "</s>" in its own vocabulary: cut such text where no other piece could span."""
+    spanned = {piece[cut - 1 : cut + 1] for piece in pieces for cut in range(1, len(piece))}
+    patterns = []
+    for word in sorted(special):
+        cuts = [cut for cut in range(1, len(word)) if word[cut - 1 : cut + 1] not in spanned]
+        patterns += [f"(?<={re.escape(word[:cut])}){re.escape(word[cut:])}" for cut in cuts[-1:]]
+    if patterns:
+        split = pre_tokenizers.Split(Regex("|".join(patterns)), "merged_with_next")
+        converted.pre_tokenizer = pre_tokenizers.Sequence([*filter(None, [converted.pre_tokenizer]), split])
 
 
 def _bytes(_: Tokenizer) -> tokenizers.Tokenizer:
@@ -115,10 +129,12 @@ def _sentencepiece(tokenizer: Tokenizer) -> tokenizers.Tokenizer:
             ignore_merges=bool(symbols),
         )
     converted = tokenizers.Tokenizer(model)
-    special = (piece.piece for piece in pieces if piece.type in (kinds.CONTROL, kinds.UNKNOWN))
+    special = [piece.piece for piece in pieces if piece.type in (kinds.CONTROL, kinds.UNKNOWN)]
     converted.add_special_tokens([AddedToken(piece, normalized=False) for piece in special])
     if symbols:
         converted.pre_tokenizer = pre_tokenizers.Split(Regex("|".join(map(re.escape, symbols))), "isolated")
+    if symbols or trained.model_type == trained.UNIGRAM:
+        _keep_as_text(converted, special, scores)
 
     rules = proto.normalizer_spec
     before: list[Any] = [normalizers.Precompiled(rules.precompiled_charsmap)] if rules.precompiled_charsmap else []
