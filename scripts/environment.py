@@ -1,7 +1,9 @@
 """Print the path of a Python that has the given requirement files' packages, making .venv/ if this one lacks them."""
 
 import fcntl
+import os
 import re
+import shutil
 import subprocess
 import sys
 from importlib import metadata
@@ -9,6 +11,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 VENV = ROOT / ".venv"
+PYTHON = VENV / "bin" / "python"
+MARK = VENV / "made-by-the-scripts"
 OLDEST_PYTHON = (3, 11)
 OLDEST = {"torch": (2, 11), "pydantic": (2, 7), "datasets": (4, 0), "tomli": (2, 1), "sentencepiece": (0, 2, 3)}
 
@@ -34,14 +38,25 @@ def is_installed(file: Path) -> bool:
     return stamp(file).exists() and stamp(file).read_text() == file.read_text()
 
 
+def is_the_users() -> bool:
+    return VENV.is_dir() and any(VENV.iterdir()) and not MARK.exists()
+
+
 def install(files: list) -> None:
-    python, unfinished = VENV / "bin" / "python", VENV / "unfinished"
+    unfinished = VENV / "unfinished"
     print(f"Installing the pinned packages into {VENV}. This happens once.", file=sys.stderr)
+    VENV.mkdir(exist_ok=True)
+    MARK.touch()
     # pip takes a package that it was killed in the middle of for installed, so then start again.
-    if unfinished.exists() or not (python.exists() and any(VENV.glob("installed-*"))):
-        subprocess.run([sys.executable, "-m", "venv", "--clear", str(VENV)], stdout=sys.stderr, check=True)
+    starts_again = unfinished.exists() or not PYTHON.exists()
     unfinished.touch()
-    subprocess.run([python, "-m", "pip", "install", *(f"-r{file}" for file in files)], stdout=sys.stderr, check=True)
+    if starts_again:
+        for file in VENV.glob("installed-*"):
+            file.unlink()
+        for folder in ("bin", "lib"):
+            shutil.rmtree(VENV / folder, ignore_errors=True)
+        subprocess.run([sys.executable, "-m", "venv", str(VENV)], stdout=sys.stderr, check=True)
+    subprocess.run([PYTHON, "-m", "pip", "install", *(f"-r{file}" for file in files)], stdout=sys.stderr, check=True)
     for file in files:
         stamp(file).write_text(file.read_text())
     unfinished.unlink()
@@ -50,10 +65,15 @@ def install(files: list) -> None:
 def main() -> None:
     if sys.version_info < OLDEST_PYTHON:
         sys.exit(f"Error: Python 3.11 or newer is needed, but {sys.executable} is {sys.version.split()[0]}")
-    files = [ROOT / name for name in sys.argv[1:]]
-    if Path(sys.prefix).resolve() != VENV and all(map(has_packages, files)):
+    files, is_active = [ROOT / name for name in sys.argv[1:]], Path(sys.prefix).resolve() == VENV.resolve()
+    if (not is_active or is_the_users()) and all(map(has_packages, files)):
         print(sys.executable)
         return
+    if is_the_users():
+        if not is_active and PYTHON.exists() and (VENV / "pyvenv.cfg").exists():
+            os.execv(PYTHON, [PYTHON, *sys.argv])
+        wanted = " ".join(f"-r {file}" for file in files)
+        sys.exit(f"Error: {VENV} is your own, and lacks packages. Run its pip with `install {wanted}`, or move it away")
     try:
         if not all(map(is_installed, files)):
             with open(ROOT / ".venv.lock", "w") as lock:
@@ -62,7 +82,7 @@ def main() -> None:
                     install(files)
     except (subprocess.CalledProcessError, KeyboardInterrupt):
         sys.exit(f"Error: {VENV} is not finished. The next call sets it up again")
-    print(VENV / "bin" / "python")
+    print(PYTHON)
 
 
 if __name__ == "__main__":

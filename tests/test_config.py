@@ -9,7 +9,7 @@ from torchtitan_mini.config.keys import all_keys
 from torchtitan_mini.config.load import PRESETS, load_config
 from torchtitan_mini.config.reference import markdown_tables
 from torchtitan_mini.errors import UserError
-from torchtitan_mini.plan import resolve
+from torchtitan_mini.plan import resolve, validation_source
 from torchtitan_mini.preflight import preflight
 
 
@@ -125,6 +125,9 @@ EARLY = {"optimizer.early_step_in_backward": True}
         ({"optimizer.param_groups": '[{pattern = "("}]'}, "is no regular expression"),
         ({"optimizer.param_groups": '[{pattern = "q_proj"}]'}, "matches no parameter.*layers.N.attention.wqkv"),
         ({"optimizer.param_groups": '[{pattern = "w"}, {pattern = "wo"}]'}, "an earlier group has taken"),
+        ({"optimizer.param_groups": '[{pattern = "attention.wq"}]'}, "names some of wq, wk, wv.*Match wqkv"),
+        ({"optimizer.param_groups": '[{pattern = "w3|w2"}]'}, "names some of w1, w3.*Match w13"),
+        ({"checkpoint.load_step": 4}, "checkpoint.load_step: needs checkpoint.enable"),
         (EARLY, "early_step_in_backward: clipping"),
         (EARLY | {"training.max_norm": 0, "training.global_batch_size": 16}, "cannot accumulate"),
         ({"parallelism.pipeline_parallel_degree": 2}, "pipeline_parallel_degree: this version"),
@@ -143,6 +146,19 @@ def test_all_problems_come_at_once():
     with pytest.raises(UserError) as refusal:
         preflight(flags(TINY | bad), 1, 1)
     assert {problem.split(":")[0] for problem in refusal.value.problems} == bad.keys()
+
+
+def test_validation_inherits_the_text_column_only_where_it_can_have_one(tmp_path):
+    for name in ("rows.jsonl", "text.txt"):
+        (tmp_path / name).touch()
+    settings = {"training.dataset_path": "rows.jsonl", "training.text_column": "content", "validation.enable": True}
+    for path, column in [("rows.jsonl", "content"), ("text.txt", "text"), (None, "text")]:
+        job = preflight(flags(settings | {"validation.dataset_path": path}), 1, 1)
+        assert validation_source(job.plan.config).text_column == column
+
+
+def test_a_tilde_that_names_no_user_stays_text():
+    assert preflight(["--job.dump_folder=~no-such-user"], 1, 1).plan.dump_folder.name == "~no-such-user"
 
 
 @pytest.fixture

@@ -120,3 +120,17 @@ def test_an_interrupted_set_up_is_finished_by_the_next_call(tmp_path):
     assert set_up().stdout == f"{tmp_path / '.venv' / 'bin' / 'python'}\n"
     assert list((tmp_path / ".venv").rglob("only_in_this_test-1.dist-info"))
     assert set_up().stderr == ""
+
+
+def test_a_venv_that_the_user_made_is_never_changed(tmp_path):
+    shutil.copytree(ROOT / "scripts", tmp_path / "scripts")
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / ".venv"], check=True)
+    (tmp_path / "wanted.txt").write_text("only-in-this-test==1\n")
+    command, before = [sys.executable, tmp_path / "scripts" / "environment.py", "wanted.txt"], set(tmp_path.rglob("*"))
+    assert "is your own, and lacks packages" in subprocess.run(command, capture_output=True, text=True).stderr
+    assert set(tmp_path.rglob("*")) == before
+
+    information = next((tmp_path / ".venv" / "lib").rglob("site-packages")) / "only_in_this_test-1.dist-info"
+    information.mkdir()
+    (information / "METADATA").write_text("Name: only-in-this-test\nVersion: 1\n")
+    assert subprocess.run(command, capture_output=True, text=True).stdout == f"{tmp_path}/.venv/bin/python\n"

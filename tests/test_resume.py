@@ -239,6 +239,31 @@ def test_the_optimizer_and_the_schedule_start_afresh_once(unbroken, tmp_path):
     assert manifest(settings, 10).data_state["position"] == 80
 
 
+def test_new_data_begins_a_phase_in_which_every_exclusion_acts_again(unbroken, tmp_path):
+    settings = copy_of(unbroken, tmp_path) | {EXCLUDE: "dataloader,lr_scheduler,optimizer"}
+    for last in (8, 10):
+        tokens = write_tokens(tmp_path / f"{last}.npy", seed=last)
+        run(settings | {"training.steps": last, "training.dataset_path": tokens})
+        assert tensors(settings, last)["optimizer.norm.weight.step"] == 2
+    assert curve(settings, "lr")[6:] == pytest.approx([0.0015, 0.003] * 2)
+
+
+class CountsInItsGroups(torch.optim.SGD):
+    def step(self):
+        for group in self.param_groups:
+            group["count"] = group.get("count", 0) + 1
+        super().step()
+
+
+def test_state_of_whole_groups_is_not_dealt_to_other_groups(tmp_path):
+    settings = saving_run(tmp_path) | {"optimizer.name": f"{__name__}:CountsInItsGroups"}
+    run(settings | {"training.steps": 1})
+    regrouped = settings | {"optimizer.param_groups": '[{pattern = "norm"}]'}
+    with pytest.raises(UserError, match=r"optimizer\.param_groups.*its own grouping"):
+        check_at_launch(regrouped)
+    check_at_launch(regrouped | {EXCLUDE: "optimizer"})
+
+
 def test_load_step_goes_back_once_and_keeps_the_later_checkpoints(unbroken, tmp_path):
     settings = copy_of(unbroken, tmp_path) | {"training.skip_sequences": 40}
     back = settings | {"checkpoint.load_step": 2, "checkpoint.keep_latest_k": 1}

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from plain import LAYOUTS, plain_backward, plain_model, plan_for
-from ranks import metrics, on_ranks, train
+from ranks import flags, metrics, on_ranks, train
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from torchtitan_mini import device as devices
@@ -99,6 +99,26 @@ def test_tensorboard_traces_and_the_start_of_the_log(tiny_run):
     assert [f"{trace.parent.name}/{trace.name}" for trace in traces] == names
     operators = [event["name"] for event in json.loads(traces[0].read_text())["traceEvents"]]
     assert operators.count("Optimizer.step#AdamW.step") == 1
+
+
+def timeouts_at_each_step(argv):
+    from torchtitan_mini import step, worker
+
+    seen, take = [], step.TrainStep.__call__
+
+    def look(self, *arguments):
+        backends = [group._get_backend(torch.device("cpu")) for group in self.model.mesh.get_all_groups()]
+        seen.append({backend.options._timeout.total_seconds() for backend in backends})
+        return take(self, *arguments)
+
+    step.TrainStep.__call__ = look
+    worker.run(argv)
+    return seen
+
+
+def test_both_timeouts_reach_every_group_of_the_mesh(tiny_run):
+    settings = {"comm.init_timeout_seconds": 777, "comm.train_timeout_seconds": 555, "training.steps": 2}
+    assert on_ranks(2, timeouts_at_each_step, flags(tiny_run | settings))[0] == [{777}, {555}]
 
 
 def test_the_console_line_of_the_published_8b_run(monkeypatch):

@@ -49,7 +49,17 @@ def build_model(plan: Plan, mesh: DeviceMesh) -> ShardedModel:
     ends = [] if plan.shape.tie_embeddings else [llama.tok_embeddings, llama.output]
     offload, kept = config.training.enable_cpu_offload, _stay_gathered(plan, llama)
     # A lookup's gradient needs no weights, and the head has computed its own in the forward pass.
-    apply_fsdp(llama, [*ends, *blocks], mesh, dtype, stay_gathered=kept, forward_only=ends, cpu_offload=offload)
+    apply_fsdp(
+        llama,
+        [*ends, *blocks],
+        mesh,
+        dtype,
+        stay_gathered=kept,
+        forward_only=ends,
+        cpu_offload=offload,
+        # Older FSDP calls the update while a pinned gradient is still on its way from the GPU.
+        pin_memory=not config.optimizer.early_step_in_backward,
+    )
 
     llama.to_empty(device="cpu" if offload else device)
     initialize(llama, config.training.seed, own_shard)

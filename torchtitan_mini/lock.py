@@ -13,6 +13,7 @@ from typing import TextIO
 from torchtitan_mini.checkpoint.folder import checkpoint_folder
 from torchtitan_mini.config.schema import Config
 from torchtitan_mini.errors import UserError
+from torchtitan_mini.paths import user_path
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +45,7 @@ def require_free_folders(config: Config) -> None:
 
 
 def _folders(config: Config) -> dict[str, Path]:
-    dump, checkpoints = Path(config.job.dump_folder).expanduser(), checkpoint_folder(config)
+    dump, checkpoints = user_path(config.job.dump_folder), checkpoint_folder(config)
     lies_apart = config.checkpoint.enable and not checkpoints.resolve().is_relative_to(dump.resolve())
     return {"job.dump_folder": dump} | ({"checkpoint.folder": checkpoints} if lies_apart else {})
 

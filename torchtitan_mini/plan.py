@@ -8,9 +8,11 @@ from typing import Any, TypeVar
 
 from torchtitan_mini.config.checks import config_problems
 from torchtitan_mini.config.schema import Config, Source
+from torchtitan_mini.data.sources import has_own_columns
 from torchtitan_mini.errors import UserError, refuse
 from torchtitan_mini.model.flavors import ModelShape, model_shape
 from torchtitan_mini.parallel.layout import Layout, resolve_layout, tensor_parallel_problems
+from torchtitan_mini.paths import user_path
 
 T = TypeVar("T")
 
@@ -35,7 +37,7 @@ class Plan:
 
     @property
     def dump_folder(self) -> Path:
-        return Path(self.config.job.dump_folder).expanduser()
+        return user_path(self.config.job.dump_folder)
 
     @property
     def resolved_config(self) -> Config:
@@ -89,7 +91,8 @@ def validation_source(config: Config) -> Source:
     written = config.validation.model_dump(include=set(Source.model_fields), exclude_none=True)
     if "dataset_path" in written and written["dataset"] == type(config.validation)().dataset:
         del written["dataset"]
-    return Source(**({"text_column": config.training.text_column} | written))
+    inherited = {"text_column": config.training.text_column} if has_own_columns(Source(**written)) else {}
+    return Source(**(inherited | written))
 
 
 def _absolute(value: Any, key: str = "") -> Any:

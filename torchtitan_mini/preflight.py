@@ -29,6 +29,7 @@ from torchtitan_mini.model.llama import meta_llama
 from torchtitan_mini.optim.factory import import_factory
 from torchtitan_mini.optim.groups import assign_groups
 from torchtitan_mini.parallel.layout import resolve_layout
+from torchtitan_mini.paths import user_path
 from torchtitan_mini.plan import (
     BYTES_VOCAB_SIZE,
     Plan,
@@ -117,7 +118,8 @@ def preflight(argv: list[str], world_size: int, ranks_on_node: int) -> Job:
     if shape:
         problems += _optimizer_problems(config.optimizer, shape)
     global_batch, data_ranks = (global_batch_size(config, layout), layout.data_parallel) if layout else (1, 1)
-    problems += data.training_data_problems(config.training, global_batch, data_ranks)
+    # A resume may keep its saved lanes, so there the data checks them as it opens.
+    problems += data.training_data_problems(config.training, global_batch, 1 if checkpoint else data_ranks)
     if config.validation.enable:
         problems += data.source_problems(validation_source(config), "validation")
     problems += checkout_data_problems(config)
@@ -145,7 +147,7 @@ def _tokenizer(config: Config, origin: Weights | Checkpoint | None) -> data.Toke
     is_inherited = name is None and config.checkpoint.initial_load_path is not None
     if is_inherited and origin and (tokenizer := origin.tokenizer(config.model.eos_id)):
         return tokenizer
-    is_at_hand = name is not None and (name == "bytes" or Path(name).expanduser().exists())
+    is_at_hand = name is not None and (name == "bytes" or user_path(name).exists())
     if data.needs_tokenizer(sources) or is_at_hand or (name and "vocab_size" not in written_shape(config.model)):
         return data.load_tokenizer(name or "bytes", config.model.eos_id)
     return None
@@ -173,7 +175,7 @@ def _machine_problems(config: Config, device: torch.device, ranks_on_node: int) 
         yield "profiling.enable_memory_snapshot: records the CUDA allocator, and this machine has no GPU"
     if config.metrics.enable_wandb and not find_spec("wandb"):
         yield "metrics.enable_wandb: needs the wandb package. Install it with `pip install wandb`"
-    yield from _folder_problems("job.dump_folder", Path(config.job.dump_folder).expanduser()) or (
+    yield from _folder_problems("job.dump_folder", user_path(config.job.dump_folder)) or (
         _folder_problems("checkpoint.folder", checkpoint_folder(config)) if config.checkpoint.enable else []
     )
 

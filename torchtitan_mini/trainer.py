@@ -76,6 +76,8 @@ class _Run:
         self.plan, self.config = plan, config = job.plan, job.plan.config
         self.train_step = build(plan, device)
         self.model, schedule = self.train_step.model, self.train_step.schedule
+        # The mesh's groups do not inherit the limit of the whole.
+        set_timeout(self.model.mesh, config.comm.init_timeout_seconds)
         self.data = stack.enter_context(closing(job.training_data(data_rank(self.model.mesh))))
         self.held_out = job.validation_data(data_rank(self.model.mesh))
         for line in self.data.describe():
@@ -84,7 +86,7 @@ class _Run:
             log.info("The data starts afresh (checkpoint.exclude_from_loading)")
 
         state = TrainingState(schedule.optimizers)
-        self.start = start = load(job, state, team) if team else Start()
+        self.start = start = load(job, state, self.data, team) if team else Start()
         self.train_step.schedule = replace(schedule, steps=schedule.steps - start.schedule_start)
         self.history = History(start.tally)
         self.saver = Saver(job, start, state, self.data, team) if team and config.checkpoint.enable else None

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterator
 from dataclasses import asdict
-from pathlib import Path
 
 from torch import Tensor
 
@@ -20,6 +19,7 @@ from torchtitan_mini.data.hub import is_hub_name
 from torchtitan_mini.errors import UserError, refuse
 from torchtitan_mini.model.flavors import FLAVORS, ModelShape
 from torchtitan_mini.model.llama import Llama, meta_llama
+from torchtitan_mini.paths import user_path
 
 KEY = "checkpoint.initial_load_path"
 # No weight's meaning is lost when these change, and a longer context needs them to.
@@ -47,7 +47,7 @@ class OwnWeights(Weights):
 
 
 def open_weights(name: str) -> Weights:
-    path = Path(name).expanduser()
+    path = user_path(name)
     if (is_hub_name(name) and not os.path.lexists(path)) or (path / CONFIG).exists():
         return HuggingFaceWeights(os.path.expanduser(name))
     if not path.is_dir():

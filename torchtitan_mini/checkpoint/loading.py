@@ -14,6 +14,7 @@ from torchtitan_mini.checkpoint.team import Team
 from torchtitan_mini.checkpoint.tensors import TrainingState, load_weights
 from torchtitan_mini.config.schema import Config
 from torchtitan_mini.convert.weights import Weights
+from torchtitan_mini.data import TrainingData
 from torchtitan_mini.metrics.history import Tally
 from torchtitan_mini.metrics.recorder import Mark
 from torchtitan_mini.model.init import whole
@@ -47,9 +48,9 @@ def sound_checkpoint(config: Config, team: Team) -> Checkpoint | None:
     return checkpoint
 
 
-def load(job: Job, state: TrainingState, team: Team) -> Start:
+def load(job: Job, state: TrainingState, data: TrainingData, team: Team) -> Start:
     if job.checkpoint:
-        start = _resume(job, job.checkpoint, state, team)
+        start = _resume(job, job.checkpoint, state, data, team)
     else:
         start = Start(run_id=team.first(lambda: uuid.uuid4().hex))
         if job.initial:
@@ -59,16 +60,21 @@ def load(job: Job, state: TrainingState, team: Team) -> Start:
     return start
 
 
-def _resume(job: Job, checkpoint: Checkpoint, state: TrainingState, team: Team) -> Start:
+def _resume(job: Job, checkpoint: Checkpoint, state: TrainingState, data: TrainingData, team: Team) -> Start:
     config, saved = job.plan.config, checkpoint.manifest
     log.info(f"Resuming from step {saved.step}, {checkpoint.path}")
     _log_changes(job, checkpoint)
     team.each(lambda: load_weights(checkpoint, state.module))
-    if resume.starts_afresh("optimizer", config, saved, resume.optimizer_has_changed(config, saved)):
+    has_new_data = any(resume.data_problems(data.identity(), checkpoint))
+    excluded = config.checkpoint.exclude_from_loading
+    afresh = [part for part in excluded if resume.starts_afresh(part, config, saved, has_new_data)]
+    if spent := [part for part in excluded if part not in afresh]:
+        log.info(f"checkpoint.exclude_from_loading has acted already, and now loads {', '.join(spent)}")
+    if "optimizer" in afresh:
         log.info("The optimizer starts afresh (checkpoint.exclude_from_loading)")
     else:
         team.each(lambda: state.load_optimizers(checkpoint))
-    schedule_start = saved.step if resume.starts_afresh("lr_scheduler", config, saved) else saved.schedule_start
+    schedule_start = saved.step if "lr_scheduler" in afresh else saved.schedule_start
     if schedule_start:
         log.info(f"The schedule begins after step {schedule_start} (checkpoint.exclude_from_loading)")
 

@@ -17,6 +17,7 @@ from torchtitan_mini.checkpoint.manifest import MANIFEST, TOKENIZER_FOLDER, Dama
 from torchtitan_mini.data import Tokenizer, load_tokenizer
 from torchtitan_mini.errors import UserError
 from torchtitan_mini.model.flavors import ModelShape
+from torchtitan_mini.paths import user_path
 
 INDEX = ".metadata"
 OPTIMIZER_PREFIX = "optimizer."
@@ -142,7 +143,7 @@ class Checkpoint(TensorFiles):
 
 def open_checkpoint(path: str | Path) -> Checkpoint:
     """A step's folder, or the newest step under a dump folder or its `checkpoint/`. Only the manifest is checked."""
-    path = Path(path).expanduser()
+    path = user_path(path)
     if not path.is_dir():
         raise UserError(f"There is no folder {path}")
     path = newest_step(path)

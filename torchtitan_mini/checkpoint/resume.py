@@ -58,10 +58,20 @@ def with_saved_batch(config: Config, layout: Layout, manifest: Manifest) -> Conf
     return with_global_batch(config, saved)
 
 
-def starts_afresh(part: str, config: Config, manifest: Manifest, has_changed: bool = False) -> bool:
-    """An exclusion acts once. Left in the command, it would otherwise act again after every crash."""
+def starts_afresh(part: str, config: Config, manifest: Manifest, has_new_data: bool) -> bool:
+    """An exclusion acts once in a phase. Left in the command, it would otherwise act again after every crash."""
     has_acted = part in manifest.config["checkpoint.exclude_from_loading"]
-    return part in config.checkpoint.exclude_from_loading and (has_changed or not has_acted)
+    is_new_phase = has_new_data or optimizer_has_changed(config, manifest) or regroups_state(config, manifest)
+    return part in config.checkpoint.exclude_from_loading and (is_new_phase or not has_acted)
+
+
+def regroups_state(config: Config, manifest: Manifest) -> bool:
+    """Whether the optimizer keeps state for whole groups, and those are now other groups."""
+    groupings = [
+        ([group["pattern"] for group in values["optimizer.param_groups"]], values["optimizer.early_step_in_backward"])
+        for values in (manifest.config, settings(config))
+    ]
+    return groupings[0] != groupings[1] and any(name.endswith((".group", ".shared")) for name in manifest.optimizer)
 
 
 def optimizer_has_changed(config: Config, manifest: Manifest) -> bool:
@@ -84,11 +94,14 @@ def resume_problems(plan: Plan, tokenizer: Tokenizer | None, checkpoint: Checkpo
         yield f"model.tokenizer_path, model.eos_id: {path} was trained with another tokenizer. {NEW_RUN}"
     for key, (saved, present) in shape_changes(checkpoint.shape, plan.shape).items():
         yield f"{key}: is {present}, but {path} has {saved}. {NEW_RUN}"
-    if optimizer_has_changed(config, manifest) and "optimizer" not in config.checkpoint.exclude_from_loading:
-        yield (
-            f"optimizer.name: is {config.optimizer.name}, but {path} has the state of "
-            f'{manifest.config["optimizer.name"]}. To drop that, set checkpoint.exclude_from_loading = ["optimizer"]'
-        )
+    if "optimizer" in config.checkpoint.exclude_from_loading:
+        return
+    drop = 'To drop that, set checkpoint.exclude_from_loading = ["optimizer"]'
+    if optimizer_has_changed(config, manifest):
+        saved_name = manifest.config["optimizer.name"]
+        yield f"optimizer.name: is {config.optimizer.name}, but {path} has the state of {saved_name}. {drop}"
+    elif regroups_state(config, manifest):
+        yield f"optimizer.param_groups: {path} has state that belongs to its own grouping of the parameters. {drop}"
 
 
 def data_problems(identity: dict[str, Any], checkpoint: Checkpoint) -> Iterator[str]:

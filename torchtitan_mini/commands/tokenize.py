@@ -10,6 +10,7 @@ from torchtitan_mini.data import load_tokenizer
 from torchtitan_mini.data.cache import STATE_FOLDER, TextFile, digest_of, tokenize_texts, write_json
 from torchtitan_mini.data.files import TOKEN_FORMAT, find_data_files, format_of, token_file_name
 from torchtitan_mini.errors import UserError
+from torchtitan_mini.paths import user_path
 
 
 def main(argv: list[str]) -> None:
@@ -48,7 +49,7 @@ def _tokenize(arguments: argparse.Namespace) -> None:
         raise UserError(f"--data: {error}") from error
     if format_of(files[0]) == TOKEN_FORMAT:
         raise UserError(f"--data: {arguments.data} holds tokens already")
-    out, data = Path(arguments.out).expanduser(), Path(arguments.data).expanduser()
+    out, data = user_path(arguments.out), user_path(arguments.data)
     if out.resolve().is_relative_to(data.resolve()):
         raise UserError(f"--out: {out} lies inside --data, which would then hold both text and tokens")
     tokenizer = load_tokenizer(arguments.tokenizer, arguments.eos_id)

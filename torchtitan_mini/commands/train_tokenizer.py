@@ -13,6 +13,7 @@ from torchtitan_mini.commands.arguments import positive, speaking_of_flags
 from torchtitan_mini.data.documents import read_documents
 from torchtitan_mini.data.files import TOKEN_FORMAT, find_data_files, format_of
 from torchtitan_mini.errors import UserError
+from torchtitan_mini.paths import user_path
 
 CHUNK_CHARS = 1024
 SMALLEST_VOCABULARY = 260  # The bytes, <unk>, <s>, </s> and the space.
@@ -28,7 +29,7 @@ def main(argv: list[str]) -> None:
         "--sample", type=positive, default=200_000, metavar="N", help="pieces of text to learn from (default: 200000)"
     )
     arguments = parser.parse_args(argv)
-    out = Path(arguments.out).expanduser()
+    out = user_path(arguments.out)
     with speaking_of_flags():
         if out.exists():
             raise UserError(f"--out: {out} exists, and a model may depend on it. Choose a new file")

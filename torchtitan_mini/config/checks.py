@@ -8,7 +8,7 @@ from torchtitan_mini.config.schema import Config, OptimizerConfig
 
 BUILT_IN_OPTIMIZERS = ("AdamW", "Adam", "Muon")
 ADAM_KEYS = ("beta1", "beta2", "eps", "implementation", "tensor_lr")
-SAVING_KEYS = ("folder", "interval", "keep_", "async_mode", "load_step", "exclude_from_loading")
+SAVING_KEYS = ("folder", "interval", "keep_", "async_mode", "exclude_from_loading")
 
 # Prefixes of the keys whose features this version lacks.
 UNSUPPORTED = (
@@ -41,6 +41,8 @@ def config_problems(config: Config) -> Iterator[str]:
             "optimizer.early_step_in_backward: clipping needs every gradient before the first update. "
             "Set training.max_norm = 0, or turn this off"
         )
+    if config.checkpoint.load_step != -1 and not config.checkpoint.enable:
+        yield "checkpoint.load_step: needs checkpoint.enable, or the run would start from random weights"
     if config.validation.steps == 0:
         yield "validation.steps: should be positive, or -1 for all of the data"
     profiling = config.profiling

@@ -15,6 +15,7 @@ from torchtitan_mini.config.flags import parse_flags
 from torchtitan_mini.config.keys import all_keys, nearest
 from torchtitan_mini.config.schema import Config, ParamGroup, Section, WeightedSource
 from torchtitan_mini.errors import UserError
+from torchtitan_mini.paths import user_path
 
 MAX_FILE_BYTES = 2**20
 FREE_FORM = "optimizer.kwargs."
@@ -49,7 +50,7 @@ def to_toml(config: Config) -> str:
 
 def _find(name: str) -> Path:
     presets = sorted(PRESETS.glob("*.toml"))
-    path = Path(name).expanduser()
+    path = user_path(name)
     if path.is_file():
         return path
     for preset in presets:

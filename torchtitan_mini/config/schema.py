@@ -243,7 +243,7 @@ class ValidationConfig(Section):
     dataset_split: Text | None = None
     """As training.dataset_split."""
     text_column: Text | None = None
-    """Unset: training.text_column."""
+    """Unset: training.text_column, for a table other than C4."""
     freq: PositiveInt = 10
     """Validate after the update of every this many steps."""
     steps: Annotated[int, Field(ge=-1)] = -1

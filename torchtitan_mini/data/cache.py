@@ -25,6 +25,7 @@ from torchtitan_mini.data.files import format_of
 from torchtitan_mini.data.packing import Piece, pack_in_batches, split_document, token_dtype
 from torchtitan_mini.data.tokenizers import Tokenizer
 from torchtitan_mini.errors import UserError
+from torchtitan_mini.paths import user_path
 
 FORMAT = 1  # Raise it whenever the same file and tokenizer come to give other tokens, or other pieces.
 STATE_FOLDER = ".tokenize"
@@ -35,7 +36,7 @@ CLOCK_TICK_SECONDS = 2.0  # The coarsest file times in use.
 
 def cache_folder() -> Path:
     root = os.environ.get("TORCHTITAN_MINI_CACHE") or os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    return Path(root).expanduser() / "torchtitan_mini" / "tokens" / f"v{FORMAT}"
+    return user_path(root) / "torchtitan_mini" / "tokens" / f"v{FORMAT}"
 
 
 def digest_of(*values: object) -> str:

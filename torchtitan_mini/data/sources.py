@@ -62,6 +62,16 @@ def source_problems(source: Source, section: str) -> list[str]:
     return problems
 
 
+def has_own_columns(source: Source) -> bool:
+    """Whether it is a table whose text column the user has to know."""
+    if not source.dataset_path:
+        return is_stream(source) and source.dataset not in NAMED_STREAMS
+    try:
+        return not set(map(format_of, find_data_files(source.dataset_path)[0])) <= {".txt", TOKEN_FORMAT}
+    except UserError:
+        return False
+
+
 def default_lanes(global_batch_size: int) -> int:
     return max(lanes for lanes in range(1, MAX_DEFAULT_LANES + 1) if global_batch_size % lanes == 0)
 

@@ -28,7 +28,7 @@ def import_factory(name: str) -> Callable[..., Any]:
 def call_factory(groups: list[dict[str, Any]], config: OptimizerConfig) -> Optimizer:
     try:
         optimizer = import_factory(config.name)(groups, **config.kwargs)
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, RuntimeError) as error:
         raise UserError(f"optimizer.name: {config.name} refused its groups or optimizer.kwargs: {error}") from None
     if not isinstance(optimizer, Optimizer):
         raise UserError(f"optimizer.name: {config.name} returned {type(optimizer).__name__}, not a torch optimizer")

@@ -31,6 +31,7 @@ def apply_fsdp(
     stay_gathered: Collection[nn.Module] = (),
     forward_only: Collection[nn.Module] = (),
     cpu_offload: bool = False,
+    pin_memory: bool = True,
     cast_inputs: bool = False,
 ) -> None:
     """Shard each unit on its own, and what they leave with `module`. Gradients are summed, never averaged.
@@ -38,7 +39,7 @@ def apply_fsdp(
     `stay_gathered` keep their gathered weights for the backward pass. `forward_only` do not read theirs in it.
     """
     data_mesh = mesh["replicate", "shard"] if mesh["replicate"].size() > 1 else mesh["shard"]
-    pin = devices.is_gpu(torch.device(mesh.device_type))
+    pin = pin_memory and devices.is_gpu(torch.device(mesh.device_type))
     for unit in [*units, module]:
         sharded = fully_shard(
             unit,
