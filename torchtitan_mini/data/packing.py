@@ -18,6 +18,8 @@ from torchtitan_mini.data.documents import Document
 from torchtitan_mini.data.tokenizers import Tokenizer, usable_cores
 
 PIECE_CHARS = 1 << 16
+# The tokenizers library slows down on long texts. The others are so fast that finding more cuts would show.
+MAX_HUGGINGFACE_PIECE_CHARS = 1 << 13
 CONTEXT_CHARS = 128
 CUT_SEARCH_CHARS = 1 << 11
 CUTS_TO_TRY = 16
@@ -35,11 +37,12 @@ class Piece(NamedTuple):
 
 
 def split_document(document: Document, tokenizer: Tokenizer) -> Iterator[Piece]:
+    size = min(PIECE_CHARS, MAX_HUGGINGFACE_PIECE_CHARS) if tokenizer.kind == "huggingface" else PIECE_CHARS
     text, start, context, context_tokens, is_first = "", 0, "", 0, True
     for block in [document] if isinstance(document, str) else document:
         text, start = text[start:] + block, 0
-        while len(text) - start > PIECE_CHARS + CUT_SEARCH_CHARS + CONTEXT_CHARS:
-            cut, next_context, next_context_tokens = _find_cut(text, start + PIECE_CHARS, tokenizer)
+        while len(text) - start > size + CUT_SEARCH_CHARS + CONTEXT_CHARS:
+            cut, next_context, next_context_tokens = _find_cut(text, start + size, tokenizer)
             yield Piece(context + text[start:cut], context_tokens, is_first, is_last=False)
             start, context, context_tokens, is_first = cut, next_context, next_context_tokens, False
     yield Piece(context + text[start:], context_tokens, is_first, is_last=True)
