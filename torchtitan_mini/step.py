@@ -18,7 +18,7 @@ from torchtitan_mini.optim.path import choose_updates
 from torchtitan_mini.optim.schedule import Schedule
 from torchtitan_mini.optim.updates import Update
 from torchtitan_mini.parallel.fsdp import ShardedModel, sum_over_replicas
-from torchtitan_mini.parallel.mesh import sum_over_data_ranks
+from torchtitan_mini.parallel.mesh import sum_over_data_ranks, tensor_degree
 from torchtitan_mini.parallel.shards import copies, local
 
 log = logging.getLogger(__name__)
@@ -83,7 +83,7 @@ class TrainStep:
                 loss = self._summed_loss(inputs, labels) / divisor
                 loss.backward()
             loss_share += loss.detach()
-        return loss_share / model.mesh["tensor"].size(), targets
+        return loss_share / tensor_degree(model.mesh), targets
 
     def _summed_loss(self, inputs: Tensor, labels: Tensor) -> Tensor:
         module = self.model.module

@@ -57,11 +57,17 @@ def data_rank(mesh: DeviceMesh) -> int:
     return mesh.get_local_rank("replicate") * mesh["shard"].size() + mesh.get_local_rank("shard")
 
 
+def tensor_degree(mesh: DeviceMesh) -> int:
+    """For use in each step, where `mesh["tensor"]` would build a mesh anew."""
+    assert mesh.mesh_dim_names
+    return mesh.size(mesh.mesh_dim_names.index("tensor"))
+
+
 def sum_over_data_ranks(value: torch.Tensor, mesh: DeviceMesh) -> torch.Tensor:
     """The float64 sum of a value on which tensor-parallel ranks agree."""
     total = value.to(torch.float64, copy=True)
     dist.all_reduce(total)
-    return total / mesh["tensor"].size()
+    return total / tensor_degree(mesh)
 
 
 def set_timeout(mesh: DeviceMesh, seconds: int) -> None:
