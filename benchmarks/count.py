@@ -1,4 +1,4 @@
-"""What a GPU would feel, counted on a CPU: operators, bytes, collectives and host syncs in one eager bfloat16 step.
+"""What a GPU would feel, counted on a CPU: operators, bytes, collectives and scalar reads in one eager bfloat16 step.
 
     python benchmarks/count.py --peer-python PEER/bin/python --layout fsdp2
 
@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 NO_KERNEL = ("empty", "wait_tensor", "_wrap_tensor", "_record_function", "_unsafe_view")
-COLUMNS = ["Operators", "Matrix products", "MB touched", "Collectives", "MB in collectives", "Host syncs"]
+COLUMNS = ["Operators", "Matrix products", "MB touched", "Collectives", "MB in collectives", "Scalar reads"]
 
 
 class Counting(TorchDispatchMode):
@@ -37,7 +37,7 @@ class Counting(TorchDispatchMode):
         if "c10d" in name:
             self.counts.update({"Collectives": 1, "MB in collectives": max(sizes.values())})
         elif "_local_scalar_dense" in name:
-            self.counts["Host syncs"] += 1
+            self.counts["Scalar reads"] += 1
         else:
             self.counts.update({"Operators": 1, "Matrix products": "mm." in name, "MB touched": sum(sizes.values())})
         return result
