@@ -24,6 +24,8 @@ TINY = {
 }
 TP2 = {"parallelism.tensor_parallel_degree": 2}
 REPLICATE2 = {"parallelism.data_parallel_replicate_degree": 2}
+CP2 = {"parallelism.context_parallel_degree": 2}
+PP2 = {"parallelism.pipeline_parallel_degree": 2}
 LAYOUTS = {
     "one": (1, {}),
     "fsdp": (2, {}),
@@ -42,7 +44,7 @@ def plan_for(settings, world_size=1):
 
 
 def plain_model(plan):
-    model = Llama(plan.shape)
+    model = Llama(plan.shape, plan.document_end)
     initialize(model, plan.config.training.seed)
     return model
 

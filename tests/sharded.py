@@ -4,11 +4,15 @@ import functools
 from contextlib import contextmanager
 from unittest import mock
 
+import pytest
+import torch
 import torch.distributed as dist
-from plain import plan_for
+from plain import assert_all_close, global_batch, plain_backward, plain_model, plan_for
 
 from torchtitan_mini import build as building
 from torchtitan_mini.parallel.mesh import data_rank, process_group
+
+BATCH = {"training.global_batch_size": 8}
 
 
 @contextmanager
@@ -30,8 +34,18 @@ def own_micro_batches(plan, step, inputs, labels):
     return list(zip(*parts, strict=True))
 
 
+def whole(step, tensor_of):
+    """By name, for the parameters of all ranks and all pipeline stages."""
+    own = {name: tensor_of(p).full_tensor().detach().cpu().clone() for name, p in step.model.module.named_parameters()}
+    parts = [own] * step.model.mesh["pipeline"].size()
+    if len(parts) > 1:
+        dist.all_gather_object(parts, own, group=step.model.mesh.get_group("pipeline"))
+    assert sum(map(len, parts)) == len(set().union(*parts))
+    return {name: tensor for part in parts for name, tensor in part.items()}
+
+
 def whole_weights(step):
-    return {name: p.full_tensor().detach().cpu().clone() for name, p in step.model.module.named_parameters()}
+    return whole(step, lambda parameter: parameter)
 
 
 def step_and_gradients(plan, step, inputs, labels, number=1):
@@ -39,8 +53,30 @@ def step_and_gradients(plan, step, inputs, labels, number=1):
     gradients = {}
 
     def keep(*_):
-        gradients.update({n: p.grad.full_tensor().cpu().clone() for n, p in step.model.module.named_parameters()})
+        gradients.update(whole(step, lambda parameter: parameter.grad))
 
     with step.schedule.optimizers.members[0].register_step_pre_hook(keep):
         result = step(number, own_micro_batches(plan, step, inputs, labels))
     return result, gradients
+
+
+def compare_with_plain_loop(build, settings, counted=None):
+    plan, step = build(BATCH | settings)
+    model, (inputs, labels) = plain_model(plan), global_batch(plan)
+    if counted is not None:
+        labels[~counted] = -100
+    loss = plain_backward(model, inputs, labels)
+    expected = {name: parameter.grad for name, parameter in model.named_parameters()}
+
+    assert_all_close(whole_weights(step), dict(model.named_parameters()), settings, rtol=0, atol=0)
+    result, gradients = step_and_gradients(plan, step, inputs, labels)
+    assert_all_close(gradients, expected, settings)
+    assert result.loss.item() == pytest.approx(loss, rel=1e-5)
+    norm = torch.cat([gradient.flatten() for gradient in expected.values()]).double().norm()
+    assert result.grad_norm.item() == pytest.approx(norm.item(), rel=1e-5)
+
+
+def compare_variants(layout, variants):
+    with builder(cpu_offload=True) as build:
+        for variant in variants:
+            compare_with_plain_loop(build, layout | variant)

@@ -130,10 +130,8 @@ EARLY = {"optimizer.early_step_in_backward": True}
         ({"checkpoint.load_step": 4}, "checkpoint.load_step: needs checkpoint.enable"),
         (EARLY, "early_step_in_backward: clipping"),
         (EARLY | {"training.max_norm": 0, "training.global_batch_size": 16}, "cannot accumulate"),
-        ({"parallelism.pipeline_parallel_degree": 2}, "pipeline_parallel_degree: this version"),
-        ({"parallelism.context_parallel_degree": 2}, "context_parallel_degree: this version"),
+        ({"parallelism.pipeline_parallel_degree": 3}, "pipeline_parallel_degree 3 x .* is 3 ranks"),
         ({"parallelism.enable_async_tensor_parallel": True}, "enable_async_tensor_parallel: this version"),
-        ({"model.document_masking": True}, "document_masking: this version"),
     ],
 )
 def test_a_bad_setting_is_named(settings, message):

@@ -2,16 +2,23 @@
 
 import pytest
 import torch
-from plain import LAYOUTS, TP2, assert_all_close, global_batch, plain_backward, plain_model, plan_for
+from plain import CP2, LAYOUTS, TP2, global_batch, plain_backward, plain_model, plan_for
 from ranks import on_ranks
-from sharded import builder, own_micro_batches, step_and_gradients, whole_weights
+from sharded import (
+    BATCH,
+    builder,
+    compare_variants,
+    compare_with_plain_loop,
+    own_micro_batches,
+    step_and_gradients,
+    whole_weights,
+)
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from torchtitan_mini.model import llama
 from torchtitan_mini.parallel.shards import local, shard_box
 
-BATCH = {"training.global_batch_size": 8}
 PER_OP = {"activation_checkpoint.mode": "selective", "activation_checkpoint.selective_ac_option": "op"}
 EVERY_SECOND = {"activation_checkpoint.mode": "selective"}
 COMPILED = {"compile.enable": True}
@@ -23,28 +30,6 @@ VARIANTS = [
     EVERY_SECOND | {"training.enable_cpu_offload": True, "parallelism.fsdp_reshard_after_forward": "always"},
     {"model.head_dim": 6, "model.n_kv_heads": 4, "model.ffn_hidden_dim": 50, "model.rope_scaling_factor": 8},
 ]
-
-
-def compare_with_plain_loop(build, settings, counted=None):
-    plan, step = build(BATCH | settings)
-    model, (inputs, labels) = plain_model(plan), global_batch(plan)
-    if counted is not None:
-        labels[~counted] = -100
-    loss = plain_backward(model, inputs, labels)
-    expected = {name: parameter.grad for name, parameter in model.named_parameters()}
-
-    assert_all_close(whole_weights(step), dict(model.named_parameters()), settings, rtol=0, atol=0)
-    result, gradients = step_and_gradients(plan, step, inputs, labels)
-    assert_all_close(gradients, expected, settings)
-    assert result.loss.item() == pytest.approx(loss, rel=1e-5)
-    norm = torch.cat([gradient.flatten() for gradient in expected.values()]).double().norm()
-    assert result.grad_norm.item() == pytest.approx(norm.item(), rel=1e-5)
-
-
-def compare_variants(layout, variants):
-    with builder(cpu_offload=True) as build:
-        for variant in variants:
-            compare_with_plain_loop(build, layout | variant)
 
 
 @pytest.mark.parametrize("name", LAYOUTS)
@@ -114,7 +99,7 @@ class AttentionWithQueryNorm(llama.Attention):
         super().__init__(shape)
         self.q_norm = nn.RMSNorm(shape.head_dim)
 
-    def forward(self, x, cos, sin):
+    def forward(self, x, cos, sin, mask):
         q, k, v = self.wqkv.split(self.wqkv(x))
         q = self.q_norm(q.reshape(*q.shape[:2], -1, self.head_dim))
         heads = (part.transpose(1, 2) for part in (q, k, v))
@@ -124,10 +109,10 @@ class AttentionWithQueryNorm(llama.Attention):
 
 def compare_edited_model():
     llama.Attention = AttentionWithQueryNorm
-    compare_variants(TP2, [{}])
+    compare_variants({}, [TP2, CP2, TP2 | CP2])
 
 
-def test_a_norm_added_inside_attention_gets_its_whole_gradient_under_tensor_parallelism():
+def test_a_norm_added_inside_attention_gets_its_whole_gradient_under_tensor_and_context_parallelism():
     on_ranks(4, compare_edited_model)
 
 

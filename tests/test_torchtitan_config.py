@@ -93,7 +93,7 @@ def test_a_flag_in_any_spelling_beats_the_file(load):
         ("parallelism.expert_parallel_degree = 2", "expert_parallel_degree: .*experts"),
         ("training.fp8_linear = 'dynamic'", "training.fp8_linear: .*float8"),
         ("model.converters = 'float8'", "model.converters: .*float8"),
-        ("experimental.pipeline_parallel_degree = 2", "pipeline_parallel_degree: .*not support 2"),
+        ("parallelism.pipeline_parallel_schedule_csv = 'own.csv'", "schedule_csv: .*schedules from a file"),
         ("metrics.rank_0_only = false", "metrics.rank_0_only: .*each rank"),
         ("checkpoint.interval_type = 'seconds'", "interval_type"),
         ("training.dtype = 'bfloat16'", "training.dtype"),

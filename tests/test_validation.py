@@ -14,7 +14,7 @@ from checkpoint_support import (
     unbroken,  # noqa: F401
     write_tokens,
 )
-from plain import REPLICATE2, TP2, plain_model, plan_for
+from plain import CP2, PP2, REPLICATE2, TP2, plain_model, plan_for
 from ranks import metrics, on_ranks
 from sharded import builder
 
@@ -40,15 +40,16 @@ def own_batches(count, rank):
 
 def losses_with_unequal_shares(layouts):
     with builder() as build:
-        models = [build(layout)[1].model for layout in layouts]
+        steps = [build(layout)[1] for layout in layouts]
         return [
-            validation_loss(model, iter(own_batches(share[data_rank(model.mesh)], data_rank(model.mesh))), 2, 16)
-            for model in models
+            validation_loss(step, iter(own_batches(share[rank], rank)), 2, 16)
+            for step in steps
+            for rank in [data_rank(step.model.mesh)]
             for share in SHARES
         ]
 
 
-@pytest.mark.parametrize(("ranks", "layouts"), [(2, [{}, REPLICATE2]), (4, [TP2])], ids=["fsdp-replicate", "fsdp-tp"])
+@pytest.mark.parametrize(("ranks", "layouts"), [(2, [{}, REPLICATE2]), (4, [TP2, CP2, PP2])], ids=["two", "four"])
 def test_ranks_that_run_out_of_data_hold_no_one_up(ranks, layouts):
     model = plain_model(plan_for({}))
     expected = [plain_loss(model, np.concatenate(own_batches(a, 0) + own_batches(b, 1))) for a, b in SHARES]

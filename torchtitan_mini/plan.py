@@ -11,7 +11,8 @@ from torchtitan_mini.config.schema import Config, Source
 from torchtitan_mini.data.sources import has_own_columns
 from torchtitan_mini.errors import UserError, refuse
 from torchtitan_mini.model.flavors import ModelShape, model_shape
-from torchtitan_mini.parallel.layout import Layout, resolve_layout, tensor_parallel_problems
+from torchtitan_mini.parallel.layout import Layout, resolve_layout, split_problems
+from torchtitan_mini.parallel.stages import Stages, plan_stages
 from torchtitan_mini.paths import user_path
 
 T = TypeVar("T")
@@ -25,7 +26,19 @@ class Plan:
     config: Config
     layout: Layout
     shape: ModelShape
-    global_batch_size: int
+    eos_id: int = BYTES_VOCAB_SIZE - 1
+
+    @property
+    def global_batch_size(self) -> int:
+        return global_batch_size(self.config, self.layout)
+
+    @property
+    def stages(self) -> Stages | None:
+        return plan_stages(self.config, self.shape) if self.layout.pipeline > 1 else None
+
+    @property
+    def document_end(self) -> int | None:
+        return self.eos_id if self.config.model.document_masking else None
 
     @property
     def accumulation(self) -> int:
@@ -45,12 +58,15 @@ class Plan:
         return with_absolute_paths(with_global_batch(self.config, self.global_batch_size))
 
 
-def resolve(config: Config, world_size: int, tokenizer_vocab_size: int = BYTES_VOCAB_SIZE) -> Plan:
+def resolve(
+    config: Config, world_size: int, tokenizer_vocab_size: int = BYTES_VOCAB_SIZE, eos_id: int = BYTES_VOCAB_SIZE - 1
+) -> Plan:
+    """The last two are the tokenizer's, and yield to what the config says."""
     problems: list[str] = []
     layout, shape = resolve_parts(config, world_size, tokenizer_vocab_size, problems)
     refuse(problems)
     assert layout and shape
-    return Plan(config, layout, shape, global_batch_size(config, layout))
+    return Plan(config, layout, shape, eos_id if config.model.eos_id is None else config.model.eos_id)
 
 
 def resolve_parts(
@@ -61,7 +77,9 @@ def resolve_parts(
     layout = attempt(problems, resolve_layout, config.parallelism, world_size)
     shape = attempt(problems, model_shape, config.model, tokenizer_vocab_size)
     if shape:
-        problems += tensor_parallel_problems(config.parallelism.tensor_parallel_degree, shape, config.training.seq_len)
+        problems += split_problems(config.parallelism, shape, config.training.seq_len)
+        if config.parallelism.pipeline_parallel_degree > 1:
+            attempt(problems, plan_stages, config, shape)
     if layout:
         problems += _batch_problems(config, layout)
     return layout, shape

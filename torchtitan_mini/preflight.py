@@ -130,7 +130,8 @@ def preflight(argv: list[str], world_size: int, ranks_on_node: int) -> Job:
     # First without the tokenizer, which may be a download and can only make the model larger.
     require_fit(resolve(config, world_size), ranks_on_node)
     tokenizer = _tokenizer(config, initial or checkpoint)
-    plan = resolve(config, world_size, tokenizer.vocab_size if tokenizer else BYTES_VOCAB_SIZE)
+    plan = resolve(config, world_size, *([tokenizer.vocab_size, tokenizer.eos_id] if tokenizer else []))
+    refuse(_masking_problems(plan, tokenizer))
     require_fit(plan, ranks_on_node)
     if checkpoint:
         refuse(resume.resume_problems(plan, tokenizer, checkpoint))
@@ -140,7 +141,7 @@ def preflight(argv: list[str], world_size: int, ranks_on_node: int) -> Job:
 
 
 def _tokenizer(config: Config, origin: Weights | Checkpoint | None) -> data.Tokenizer | None:
-    """Token files need none, so none is downloaded for them unless it decides the vocabulary."""
+    """Token files need none, so none is downloaded for them unless it decides the vocabulary or the masks."""
     sources = [*data.training_sources(config.training), *([validation_source(config)] * config.validation.enable)]
     name = config.model.tokenizer_path
     # A resume takes the checkpoint's copy, since the initial weights may have gone by then.
@@ -148,9 +149,20 @@ def _tokenizer(config: Config, origin: Weights | Checkpoint | None) -> data.Toke
     if is_inherited and origin and (tokenizer := origin.tokenizer(config.model.eos_id)):
         return tokenizer
     is_at_hand = name is not None and (name == "bytes" or user_path(name).exists())
-    if data.needs_tokenizer(sources) or is_at_hand or (name and "vocab_size" not in written_shape(config.model)):
+    decides_eos = config.model.document_masking and config.model.eos_id is None
+    decides = name and (decides_eos or "vocab_size" not in written_shape(config.model))
+    if data.needs_tokenizer(sources) or is_at_hand or decides:
         return data.load_tokenizer(name or "bytes", config.model.eos_id)
     return None
+
+
+def _masking_problems(plan: Plan, tokenizer: data.Tokenizer | None) -> Iterator[str]:
+    if plan.document_end is None:
+        return
+    if tokenizer is None and plan.config.model.eos_id is None:
+        yield "model.document_masking: token files do not say which token ends a document. Set model.eos_id"
+    elif plan.document_end >= plan.shape.vocab_size:
+        yield f"model.eos_id: {plan.document_end} is outside model.vocab_size {plan.shape.vocab_size}"
 
 
 def _optimizer_problems(config: OptimizerConfig, shape: ModelShape) -> list[str]:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator
+from dataclasses import asdict
 
 import torch
 
@@ -11,14 +12,9 @@ from torchtitan_mini.config.checks import idle_keys
 from torchtitan_mini.config.load import to_toml
 from torchtitan_mini.model.llama import meta_llama
 from torchtitan_mini.model.size import flops_per_token, parameter_count
-from torchtitan_mini.plan import Plan
 from torchtitan_mini.preflight import Job
 
 log = logging.getLogger(__name__)
-
-
-def resolved_toml(plan: Plan) -> str:
-    return to_toml(plan.resolved_config)
 
 
 def announce(job: Job, device: torch.device) -> None:
@@ -27,17 +23,22 @@ def announce(job: Job, device: torch.device) -> None:
     dtype = devices.compute_dtype(training.mixed_precision_param, device)
     log.info(f"Starting {config.job.description} from {config.job.config_file}, writing to {plan.dump_folder}")
     if config.job.print_config:
-        log.info(f"Config:\n{resolved_toml(plan)}")
+        log.info(f"Config:\n{to_toml(plan.resolved_config)}")
     origin = config.checkpoint.initial_load_path
     log.info(
         f"Model: {config.model.name} {f'from {origin}' if origin else config.model.flavor}, "
         f"{parameter_count(llama):,} parameters, "
         f"{flops_per_token(llama, training.seq_len):,} FLOPs a token, {plan.shape}"
     )
-    log.info(
-        f"Mesh: replicate {layout.replicate} x shard {layout.shard} x tensor {layout.tensor} "
-        f"on {devices.name(device)}, computing in {str(dtype).removeprefix('torch.')}"
-    )
+    degrees = " x ".join(f"{name} {degree}" for name, degree in asdict(layout).items())
+    log.info(f"Mesh: {degrees} on {devices.name(device)}, computing in {str(dtype).removeprefix('torch.')}")
+    if stages := plan.stages:
+        log.info(
+            f"Pipeline: {stages.schedule} on {stages.micro_batches} micro-batches. Stages have "
+            f"{[len(layers) for layers in stages.layers]} layers, and run on the pipeline ranks {stages.ranks}"
+        )
+    if plan.document_end is not None:
+        log.info(f"Documents are masked from each other. They end with the token {plan.document_end}")
     log.info(
         f"Batch: local {training.local_batch_size} x data-parallel {layout.data_parallel} x accumulation "
         f"{plan.accumulation} = {plan.global_batch_size} sequences of {training.seq_len}, or "
@@ -53,8 +54,10 @@ def _notes(job: Job, device: torch.device, dtype: torch.dtype) -> Iterator[str]:
         yield f"This {devices.name(device)} only emulates bfloat16: a step can take 10 to 100 times float32's time"
     if config.training.enable_cpu_offload and not devices.is_gpu(device):
         yield "training.enable_cpu_offload saves nothing without a GPU"
-    if job.tokenizer is None and (config.model.tokenizer_path or config.model.eos_id is not None):
-        yield "No effect while all data is token files: model.tokenizer_path, model.eos_id"
+    unread: dict[str, object] = {"tokenizer_path": config.model.tokenizer_path}
+    unread |= {} if config.model.document_masking else {"eos_id": config.model.eos_id}
+    if job.tokenizer is None and (keys := [f"model.{key}" for key, value in unread.items() if value is not None]):
+        yield f"No effect while all data is token files: {', '.join(keys)}"
     if config.checkpoint.async_mode == "async_with_pinned_mem" and not devices.is_gpu(device):
         yield "checkpoint.async_mode: without a GPU nothing is pinned, so this is the same as async"
     if not config.checkpoint.enable and saved_steps(checkpoint_folder(config)):

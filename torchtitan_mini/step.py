@@ -17,8 +17,9 @@ from torchtitan_mini.optim.optimizers import coverage_problems
 from torchtitan_mini.optim.path import choose_updates
 from torchtitan_mini.optim.schedule import Schedule
 from torchtitan_mini.optim.updates import Update
-from torchtitan_mini.parallel.fsdp import ShardedModel, sum_over_replicas
-from torchtitan_mini.parallel.mesh import sum_over_data_ranks, tensor_degree
+from torchtitan_mini.parallel.fsdp import ShardedModel
+from torchtitan_mini.parallel.mesh import degree, sum_over_data_ranks
+from torchtitan_mini.parallel.passes import Passes, WholePasses
 from torchtitan_mini.parallel.shards import copies, local
 
 log = logging.getLogger(__name__)
@@ -41,7 +42,8 @@ class TrainStep:
     def __init__(
         self, schedule: Schedule, compile: CompileConfig, max_norm: float, loss_fn: Callable[..., Tensor] | None
     ) -> None:
-        self.schedule, self.model, self._loss_fn = schedule, schedule.optimizers.model, loss_fn
+        self.schedule, self.model = schedule, schedule.optimizers.model
+        self.passes: Passes = self.model.pipeline or WholePasses(self.model.module, loss_fn)
         optimizers, compiler = schedule.optimizers, compiler_for(compile, "optimizer")
         self._parameters = [parameter for parameter in self.model.module.parameters() if parameter.requires_grad]
         self._copies = torch.tensor([float(copies(p)) for p in self._parameters], device=self._parameters[0].device)
@@ -77,17 +79,10 @@ class TrainStep:
         # Every loss is a sum, divided once by the global count: a mean of means would weigh tokens unequally.
         divisor = targets.clamp(min=1).float()
         loss_share = torch.zeros_like(divisor)
-        for number, (inputs, labels) in enumerate(micro_batches, start=1):
-            sum_over_replicas(model.module, number == len(micro_batches))
-            with devices.attention_kernels(model.device):
-                loss = self._summed_loss(inputs, labels) / divisor
-                loss.backward()
-            loss_share += loss.detach()
-        return loss_share / tensor_degree(model.mesh), targets
-
-    def _summed_loss(self, inputs: Tensor, labels: Tensor) -> Tensor:
-        module = self.model.module
-        return self._loss_fn(module(inputs), labels) if self._loss_fn else module(inputs, labels)
+        with devices.attention_kernels(model.device):
+            for number, (inputs, labels) in enumerate(micro_batches, start=1):
+                loss_share += self.passes.backward(inputs, labels, divisor, is_last=number == len(micro_batches))
+        return loss_share / degree(model.mesh, "tensor"), targets
 
     def _gradient_shards(self) -> list[Tensor]:
         """A gradient that the backward pass has used up is stood in for by its norm, and an absent one by 0."""

@@ -17,6 +17,7 @@ from torchtitan_mini.checkpoint.loading import Start, load
 from torchtitan_mini.checkpoint.saver import Saver
 from torchtitan_mini.checkpoint.team import Team
 from torchtitan_mini.checkpoint.tensors import TrainingState
+from torchtitan_mini.config.load import to_toml
 from torchtitan_mini.errors import UserError
 from torchtitan_mini.metrics.history import History
 from torchtitan_mini.metrics.meter import Meter
@@ -28,7 +29,7 @@ from torchtitan_mini.parallel.mesh import data_rank, set_timeout
 from torchtitan_mini.plan import Plan
 from torchtitan_mini.preflight import Job
 from torchtitan_mini.signals import stop_requests
-from torchtitan_mini.startup import announce, resolved_toml
+from torchtitan_mini.startup import announce
 from torchtitan_mini.step import MicroBatch
 from torchtitan_mini.validation import validation_loss
 
@@ -80,6 +81,7 @@ class _Run:
         set_timeout(self.model.mesh, config.comm.init_timeout_seconds)
         self.data = stack.enter_context(closing(job.training_data(data_rank(self.model.mesh))))
         self.held_out = job.validation_data(data_rank(self.model.mesh))
+        self.has_validated = False
         for line in self.data.describe():
             log.info(line)
         if job.checkpoint and self.data.state()["position"] == 0:
@@ -93,7 +95,7 @@ class _Run:
 
         self.recorder = stack.enter_context(closing(Recorder(plan.dump_folder, config.metrics)))
         if dist.get_rank() == 0:
-            self.recorder.open_files(resolved_toml(plan), start.metrics, keep_later=start.went_back)
+            self.recorder.open_files(to_toml(plan.resolved_config), start.metrics, keep_later=start.went_back)
         self.profile = stack.enter_context(profiling(config.profiling, plan.dump_folder, start.step))
         gc.disable()
         stack.callback(gc.enable)
@@ -124,7 +126,12 @@ class _Run:
         rows, seq_len = self.config.training.local_batch_size, self.config.training.seq_len
         self.history.settle()  # So that the step's own time on the device is not taken for the pause.
         with self.meter.paused():
-            self.recorder.validation(step, validation_loss(self.model, self.held_out.batches(rows), rows, seq_len))
+            # The first one compiles anew, and in a pipeline one stage after the other.
+            if not self.has_validated:
+                set_timeout(self.model.mesh, self.config.comm.init_timeout_seconds)
+            self.recorder.validation(step, validation_loss(self.train_step, self.held_out.batches(rows), rows, seq_len))
+            set_timeout(self.model.mesh, self.config.comm.train_timeout_seconds)
+            self.has_validated = True
 
     def save(self, step: int, wait: bool) -> None:
         if not self.saver:

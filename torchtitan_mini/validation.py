@@ -8,13 +8,14 @@ import torch
 from torchtitan_mini import device as devices
 from torchtitan_mini.errors import UserError
 from torchtitan_mini.model.loss import IGNORED_LABEL
-from torchtitan_mini.parallel.fsdp import ShardedModel, reshard
-from torchtitan_mini.parallel.mesh import sum_over_data_ranks
+from torchtitan_mini.parallel.mesh import degree, sum_over_data_ranks, sum_over_ranks
+from torchtitan_mini.step import TrainStep
 
 
 @torch.no_grad()
-def validation_loss(model: ShardedModel, batches: Iterator[np.ndarray], rows: int, seq_len: int) -> float:
+def validation_loss(step: TrainStep, batches: Iterator[np.ndarray], rows: int, seq_len: int) -> float:
     """Every forward pass needs all ranks, so those that run out of data go on with rows that do not count."""
+    model = step.model
     total = torch.zeros((), dtype=torch.float64, device=model.device)
     targets = 0.0
     model.module.eval()
@@ -27,10 +28,9 @@ def validation_loss(model: ShardedModel, batches: Iterator[np.ndarray], rows: in
         labels = tokens[:, 1:].clone()
         labels[len(batch) :] = IGNORED_LABEL
         with devices.attention_kernels(model.device):
-            total += model.module(tokens[:, :-1].contiguous(), labels)
+            total += step.passes.forward(tokens[:, :-1].contiguous(), labels)
         targets += sequences * seq_len
     model.module.train()
-    reshard(model.module)
     if not targets:
         raise UserError(f"validation.dataset: holds less than one sequence of training.seq_len {seq_len}")
-    return sum_over_data_ranks(total, model.mesh).item() / targets
+    return sum_over_ranks(total).item() / degree(model.mesh, "tensor") / targets

@@ -64,7 +64,7 @@ def _resume(job: Job, checkpoint: Checkpoint, state: TrainingState, data: Traini
     config, saved = job.plan.config, checkpoint.manifest
     log.info(f"Resuming from step {saved.step}, {checkpoint.path}")
     _log_changes(job, checkpoint)
-    team.each(lambda: load_weights(checkpoint, state.module))
+    team.each(lambda: load_weights(checkpoint, state.module, meta_llama(job.plan.shape)))
     has_new_data = any(resume.data_problems(data.identity(), checkpoint))
     excluded = config.checkpoint.exclude_from_loading
     afresh = [part for part in excluded if resume.starts_afresh(part, config, saved, has_new_data)]

@@ -63,8 +63,9 @@ class Saver:
 
     def _manifest(self, step: int, snapshot: Snapshot, tally: Tally, metrics: Mark) -> Manifest:
         plan, tokenizer = self._job.plan, self._job.tokenizer
-        data_states, digests = zip(*self._team.gather((self._data.state(), snapshot.digest)), strict=True)
-        if len(set(digests)) > 1:
+        own = self._data.state(), (snapshot.stage, snapshot.digest), snapshot.optimizer if snapshot.leads_stage else {}
+        data_states, digests, optimizer_parts = zip(*self._team.gather(own), strict=True)
+        if len(set(digests)) > plan.layout.pipeline:
             raise UserError(
                 f"optimizer.name: {plan.config.optimizer.name} cannot be saved. It has state that differs between "
                 "ranks, but is neither a DTensor nor shaped as its parameter's shard"
@@ -80,7 +81,7 @@ class Saver:
             data_identity=self._data.identity(),
             tally=asdict(tally),
             metrics=metrics,
-            optimizer=snapshot.optimizer,
+            optimizer={name: kept for part in optimizer_parts for name, kept in part.items()},
             files={},
         )
 

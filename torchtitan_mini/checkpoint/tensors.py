@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from torchtitan_mini.checkpoint.reading import OPTIMIZER_PREFIX, Checkpoint
 from torchtitan_mini.errors import UserError
 from torchtitan_mini.optim.optimizers import Optimizers
+from torchtitan_mini.parallel.mesh import stage_group
 from torchtitan_mini.parallel.shards import holds_first_copy, local, own_shard
 
 
@@ -31,6 +32,7 @@ class Snapshot:
     def __init__(self, state: "TrainingState") -> None:
         self.pieces: dict[str, Piece] = {}
         self._unsharded = hashlib.sha256()
+        self.stage, self.leads_stage = state.stage, state.leads_stage
         for name, weight in state.module.state_dict().items():
             self._add(name, weight, like=weight)
         self.optimizer = {
@@ -38,7 +40,7 @@ class Snapshot:
             for name, parameter, table, fixed in state.tables()
             if (kept := {key: value for key, value in table.items() if key not in fixed})
         }
-        # Of all that only rank 0's copy is saved, so it has to be the same on all ranks.
+        # Of all that only the leading rank's copy is saved, so it has to be the same on all ranks of a stage.
         self.digest = hashlib.sha256(self._unsharded.digest() + repr(self.optimizer).encode()).hexdigest()
 
     def _add(self, name: str, values: Tensor, like: Tensor) -> None:
@@ -46,7 +48,7 @@ class Snapshot:
             if holds_first_copy(like, dist.get_rank()) and local(values).numel():
                 offsets = torch.Size(part.start for part in own_shard(like)[1])
                 self.pieces[name] = Piece(local(values), offsets, like.shape)
-        elif dist.get_rank() == 0:
+        elif self.leads_stage:
             self.pieces[name] = Piece(values.detach(), torch.Size([0] * values.ndim), values.shape)
 
     def _describe(self, name: str, value: Any, parameter: Tensor) -> Any:
@@ -75,6 +77,8 @@ class Snapshot:
 class TrainingState:
     def __init__(self, optimizers: Optimizers) -> None:
         self.module, self._members = optimizers.model.module, optimizers.members
+        mesh = optimizers.model.mesh
+        self.stage, self.leads_stage = mesh.get_local_rank("pipeline"), dist.get_rank(stage_group(mesh)) == 0
         groups = [group for member in self._members for group in member.param_groups]
         self._settings = {
             id(group): {key: copy.copy(value) for key, value in group.items() if key not in ("params", "lr")}
@@ -91,10 +95,12 @@ class TrainingState:
                 # Some count in their groups. What they have not changed there is a setting, and the config's to give.
                 settings = self._settings[id(group)]
                 fixed = {key for key, value in settings.items() if repr(group.get(key)) == repr(value)}
-                for parameter in group["params"][:1]:
+                # Under every parameter's name, since another pipeline may leave a rank any part of the group.
+                for parameter in group["params"]:
                     yield f"{names[parameter]}.group", parameter, group, fixed | {"params", "lr"}
-            first = next(parameter for group in member.param_groups for parameter in group["params"])
-            yield f"{names[first]}.shared", first, member.state, {key for key in member.state if key in names}
+            of_parameters = {key for key in member.state if key in names}
+            for parameter in (parameter for group in member.param_groups for parameter in group["params"]):
+                yield f"{names[parameter]}.shared", parameter, member.state, of_parameters
 
     def load_optimizers(self, checkpoint: Checkpoint) -> None:
         for name, parameter, table, _ in self.tables():
@@ -102,11 +108,11 @@ class TrainingState:
                 table.update(_rebuild(checkpoint, saved, table, parameter))
 
 
-def load_weights(checkpoint: Checkpoint, module: nn.Module) -> None:
-    weights = module.state_dict()
-    if odd := sorted(weights.keys() ^ set(checkpoint.weight_names())):
+def load_weights(checkpoint: Checkpoint, module: nn.Module, whole: nn.Module) -> None:
+    """Into `module`, which is `whole` or a pipeline rank's part of it."""
+    if odd := sorted(whole.state_dict().keys() ^ set(checkpoint.weight_names())):
         raise UserError(f"{checkpoint.path} and the model differ: only one of them has {', '.join(odd[:3])}")
-    for name, weight in weights.items():
+    for name, weight in module.state_dict().items():
         _fill(checkpoint, name, weight, like=weight)
 
 

@@ -4,9 +4,9 @@ import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, get_args
 
-from torchtitan_mini.config.schema import Config
+from torchtitan_mini.config.schema import Config, PipelineSchedule
 
 
 @dataclass(frozen=True)
@@ -35,10 +35,11 @@ def _idle(section: str, keys: str, reason: str) -> dict[str, Idle]:
     return {f"{section}.{key}": Idle(reason) for key in keys.split()}
 
 
+SCHEDULE = "parallelism.pipeline_parallel_schedule"
 INVERTED = {True: False, False: True}
 FLOAT8_KEYS = "enable_fsdp_float8_all_gather precompute_float8_dynamic_scale_for_fsdp recipe_name filter_fqns emulate"
 LOADER_KEYS = "num_workers persistent_workers pin_memory prefetch_factor"
-NO_PIPELINE = "there is no pipeline parallelism"
+BALANCED = "stages are balanced by cost, unless parallelism.module_fqns_per_model_part gives them"
 NO_EXPERTS = "there are no experts"
 NO_QUANTIZING = "no layer is quantized"
 ALWAYS_WHOLE = "every checkpoint is whole and in float32, and `torchtitan-mini export` writes the weights alone"
@@ -77,6 +78,7 @@ ALIASES: dict[str, Alias | Idle | Lacking] = {
     "training.gc_debug": Lacking("garbage collection debugging"),
     "parallelism.expert_parallel_degree": Lacking("experts", 1),
     "parallelism.expert_tensor_parallel_degree": Lacking("experts", 1),
+    "parallelism.pipeline_parallel_schedule_csv": Lacking("pipeline schedules from a file", ""),
     "parallelism.enable_compiled_autograd": Lacking("compiled autograd"),
     "checkpoint.interval_type": Lacking("saving by the clock", "steps"),
     "checkpoint.create_seed_checkpoint": Lacking("seed checkpoints (every layout draws the same first weights)"),
@@ -106,24 +108,15 @@ ALIASES: dict[str, Alias | Idle | Lacking] = {
         "per_op_sac_force_recompute_mm_shapes_by_fqns",
         "recomputation has only mode and selective_ac_option, and never changes a result",
     ),
-    **_idle(
-        "experimental",
-        "pipeline_parallel_split_points pipeline_parallel_split_mode pipeline_parallel_microbatches",
-        NO_PIPELINE,
-    ),
-    **_idle(
-        "parallelism",
-        "pipeline_parallel_split_points pipeline_parallel_microbatch_size pipeline_parallel_layers_per_stage "
-        "pipeline_parallel_schedule_csv pipeline_parallel_first_stage_less_layers module_fqns_per_model_part "
-        "pipeline_parallel_last_stage_less_layers pipeline_parallel_expert_parallel_overlap",
-        NO_PIPELINE,
-    ),
+    **_idle("experimental", "pipeline_parallel_split_points pipeline_parallel_split_mode", BALANCED),
+    **_idle("parallelism", "pipeline_parallel_split_points", BALANCED),
+    **_idle("experimental", "pipeline_parallel_microbatches", "pipeline_parallel_microbatch_size gives their number"),
     **_idle(
         "parallelism",
         "context_parallel_rotate_method context_parallel_load_balancer",
-        "there is no context parallelism",
+        "context parallelism trades positions for heads, which is always balanced",
     ),
-    **_idle("parallelism", "expert_parallel_comm_backend", NO_EXPERTS),
+    **_idle("parallelism", "expert_parallel_comm_backend pipeline_parallel_expert_parallel_overlap", NO_EXPERTS),
     **_idle("debug", "moe_force_load_balance", NO_EXPERTS),
     **_idle("quantize.grouped_mm", "float8.fqns mx.recipe_name mx.fqns", NO_EXPERTS),
     **_idle("model", "print_after_conversion", NO_QUANTIZING),
@@ -173,6 +166,9 @@ def own_values(values: dict[str, Any]) -> dict[str, Any]:
         own.setdefault("checkpoint.initial_load_path", own["model.tokenizer_path"])
     if isinstance(own.get("model.converters"), str):
         own["model.converters"] = own["model.converters"].split(",")
+    if isinstance(schedule := own.get(SCHEDULE), str):  # Such as 1f1b or interleaved_1f1b.
+        names = {name.lower(): name for name in get_args(PipelineSchedule)}
+        own[SCHEDULE] = names.get(schedule.lower().replace("_", ""), schedule)
     return own
 
 

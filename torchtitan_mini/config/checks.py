@@ -12,10 +12,7 @@ SAVING_KEYS = ("folder", "interval", "keep_", "async_mode", "exclude_from_loadin
 
 # Prefixes of the keys whose features this version lacks.
 UNSUPPORTED = (
-    "model.document_masking",
     "model.converters",
-    "parallelism.pipeline_parallel_degree",
-    "parallelism.context_parallel_degree",
     "parallelism.enable_async_tensor_parallel",
 )
 
@@ -78,8 +75,11 @@ def idle_keys(config: Config) -> Iterator[str]:
         idle = [name for name in changed if name.startswith(prefixes) and name != switch]
         if idle and values[switch] != needed:
             yield f"No effect while {switch} is {str(values[switch]).lower()}: {', '.join(idle)}"
-    if "parallelism.pipeline_parallel_schedule" in changed:
-        yield "No effect while parallelism.pipeline_parallel_degree is 1: parallelism.pipeline_parallel_schedule"
+    of_pipeline = [name for name in changed if name.startswith(("parallelism.pipeline_", "parallelism.module_fqns"))]
+    if of_pipeline and config.parallelism.pipeline_parallel_degree == 1:
+        yield f"No effect while parallelism.pipeline_parallel_degree is 1: {', '.join(of_pipeline)}"
+    elif config.parallelism.module_fqns_per_model_part and (idle := [name for name in of_pipeline if "layers" in name]):
+        yield f"No effect while parallelism.module_fqns_per_model_part is set: {', '.join(idle)}"
     if idle := [name for name in changed if name.startswith("quantize.")]:
         yield f"No effect while model.converters is empty: {', '.join(idle)}"
     profiling = config.profiling

@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegative
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 Text = Annotated[str, Field(min_length=1)]
+PipelineSchedule = Literal["GPipe", "1F1B", "Interleaved1F1B", "InterleavedZeroBubble", "ZBVZeroBubble"]
 
 
 class Section(BaseModel):
@@ -152,7 +153,7 @@ class TrainingConfig(Source):
     seq_len: PositiveInt = 2048
     """Tokens in a sequence."""
     local_batch_size: PositiveInt = 8
-    """Sequences in one forward pass of one data-parallel rank."""
+    """Sequences in one forward pass of one data-parallel rank, or in one run of its pipeline's schedule."""
     global_batch_size: PositiveInt | None = None
     """Sequences in one step, reached by accumulation. Unset: local_batch_size times the data-parallel degree."""
     steps: PositiveInt = 10000
@@ -184,12 +185,22 @@ class ParallelismConfig(Section):
     """Ranks that split each matrix product, the sequence between them, and the loss."""
     pipeline_parallel_degree: PositiveInt = 1
     """Ranks that split the layers."""
-    pipeline_parallel_schedule: Text = "1F1B"
-    """The order of a pipeline's micro-batches."""
+    pipeline_parallel_schedule: PipelineSchedule = "1F1B"
+    """The order of a pipeline's micro-batches. The last three run two or more stages on each rank."""
+    pipeline_parallel_microbatch_size: PositiveInt = 1
+    """Sequences in each of the micro-batches that a pipeline cuts a local batch into."""
+    pipeline_parallel_layers_per_stage: PositiveInt | None = None
+    """Make enough stages that they have at most this many layers on average. Unset: as few as the schedule takes."""
+    pipeline_parallel_first_stage_less_layers: NonNegativeInt = 0
+    """How many layers the embedding counts as, when the stages are balanced."""
+    pipeline_parallel_last_stage_less_layers: NonNegativeInt | None = None
+    """How many layers the output head counts as. Unset: by its FLOPs."""
+    module_fqns_per_model_part: list[list[str]] | None = None
+    """Your own stages, as lists of tok_embeddings, layers.N, norm and output. Unset: balanced ones."""
     context_parallel_degree: PositiveInt = 1
-    """Ranks that split the sequence in attention."""
+    """Ranks that split each sequence, and in attention the heads."""
     fsdp_reshard_after_forward: Literal["default", "always", "never"] = "default"
-    """Free gathered weights after the forward pass. default: unless tied, or on one shard."""
+    """Free gathered weights after the forward pass. default: unless tied, on one shard, or in a pipeline."""
     enable_async_tensor_parallel: bool = False
     """Overlap tensor-parallel communication with matrix products."""
 
@@ -282,7 +293,7 @@ class ProfilingConfig(Section):
 
 class CommConfig(Section):
     init_timeout_seconds: PositiveInt = 300
-    """How long a rank waits for the others, up to the end of the first step."""
+    """How long a rank waits for the others, up to the end of the first step, and in the first validation."""
     train_timeout_seconds: PositiveInt = 100
     """How long a rank waits for the others after that."""
     trace_buf_size: NonNegativeInt = 20000

@@ -14,10 +14,12 @@ class FusedLinear(nn.Linear):
         super().__init__(in_features, sum(parts.values()), bias=False)
         self.part_names = tuple(parts)
         self.rows_in_group = [rows // groups for rows in parts.values()]
+        # The same, unless context parallelism has cut the output's groups into smaller ones.
+        self.outputs_in_group = self.rows_in_group
 
     def split(self, fused: Tensor) -> tuple[Tensor, ...]:
         """Views of an output's parts, each (..., groups, rows in a group). Any number of whole groups will do."""
-        return fused.unflatten(-1, (-1, sum(self.rows_in_group))).split(self.rows_in_group, dim=-1)
+        return fused.unflatten(-1, (-1, sum(self.outputs_in_group))).split(self.outputs_in_group, dim=-1)
 
     def split_weight(self, weight: Tensor) -> dict[str, Tensor]:
         """Views of a weight's logical matrices, each (groups, rows in a group, in_features)."""

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from torchtitan_mini.model.attention import Mask, attend, document_mask
 from torchtitan_mini.model.flavors import ModelShape
 from torchtitan_mini.model.fused import FusedLinear
 from torchtitan_mini.model.loss import ChunkedLoss
@@ -27,13 +28,12 @@ class Attention(nn.Module):
         self.wqkv = FusedLinear(shape.dim, {"wq": q_dim, "wk": kv_dim, "wv": kv_dim}, groups=shape.n_kv_heads)
         self.wo = nn.Linear(q_dim, shape.dim, bias=False)
 
-    def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, mask: Mask) -> Tensor:
         q, k, v = self.wqkv.split(self.wqkv(x))
-        # The number of heads stays open: under tensor parallelism, a rank has only some.
+        # The number of heads stays open: under tensor or context parallelism, a rank has only some.
         q = q.reshape(*q.shape[:2], -1, self.head_dim)
         q, k = rotate(q, cos, sin), rotate(k, cos, sin)
-        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-        attended = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+        attended = attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), mask)
         return self.wo(attended.transpose(1, 2).flatten(2))
 
 
@@ -57,8 +57,8 @@ class Block(nn.Module):
         self.ffn_norm = build_norm(shape)
         self.feed_forward = FeedForward(shape)
 
-    def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        x = x + self.attention(self.attention_norm(x), cos, sin)
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, mask: Mask) -> Tensor:
+        x = x + self.attention(self.attention_norm(x), cos, sin, mask)
         return x + self.feed_forward(self.ffn_norm(x))
 
 
@@ -77,25 +77,32 @@ class OutputHead(nn.Module):
 
 
 class Llama(nn.Module):
-    def __init__(self, shape: ModelShape) -> None:
+    def __init__(self, shape: ModelShape, document_end: int | None = None) -> None:
+        """With `document_end`, no attention crosses that token."""
         super().__init__()
-        self.shape = shape
+        self.shape, self.document_end = shape, document_end
         # From an empty tensor: the constructor's own random draw costs seconds of imports on the meta device.
         self.tok_embeddings = nn.Embedding.from_pretrained(torch.empty(shape.vocab_size, shape.dim), freeze=False)
         self.layers = nn.ModuleDict({str(index): Block(shape) for index in range(shape.n_layers)})
         self.norm = build_norm(shape)
         self.output = OutputHead(shape)
 
-    def forward(self, tokens: Tensor, labels: Tensor | None = None) -> Tensor:
-        """The loss summed over the labels, or without labels the logits."""
+    def forward(self, tokens: Tensor, labels: Tensor | None = None, stream: Tensor | None = None) -> Tensor:
+        """The loss summed over the labels, or without labels the logits.
+
+        A pipeline stage may lack either end: it then takes the `stream` of the stage before, or hands its own on.
+        """
         cos, sin = rotations(self.shape, torch.arange(tokens.shape[1], device=tokens.device))
-        x = self.tok_embeddings(tokens)
+        mask = None if self.document_end is None else document_mask(tokens, self.document_end)
+        x = self.tok_embeddings(tokens) if stream is None else stream
         for block in self.layers.values():
-            x = block(x, cos, sin)
+            x = block(x, cos, sin, mask)
+        if self.output is None:
+            return x
         return self.output(self.norm(x), labels, self.tok_embeddings.weight if self.shape.tie_embeddings else None)
 
 
-def meta_llama(shape: ModelShape) -> Llama:
+def meta_llama(shape: ModelShape, document_end: int | None = None) -> Llama:
     """The model without storage. `init.initialize` gives it values."""
     with torch.device("meta"):
-        return Llama(shape)
+        return Llama(shape, document_end)

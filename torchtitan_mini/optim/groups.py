@@ -31,7 +31,8 @@ def batch_scale(config: OptimizerConfig, global_batch_size: int | None) -> float
     return ratio if config.lr_scaling == "linear" else math.sqrt(ratio)
 
 
-def assign_groups(module: nn.Module, config: OptimizerConfig, scale: float = 1.0) -> list[Group]:
+def assign_groups(module: nn.Module, config: OptimizerConfig, scale: float = 1.0, is_whole: bool = True) -> list[Group]:
+    """A pattern may well match nothing in a part of the model, such as a pipeline rank's."""
     written = [
         Group(
             group.pattern,
@@ -45,7 +46,8 @@ def assign_groups(module: nn.Module, config: OptimizerConfig, scale: float = 1.0
     trainable = {name: parameter for name, parameter in module.named_parameters() if parameter.requires_grad}
     for name, parameter in trainable.items():
         next((group for group in written if re.search(group.pattern, name)), rest).parameters.append(parameter)
-    refuse(_why_empty(index, group, list(trainable)) for index, group in enumerate(written) if not group.parameters)
+    if is_whole:
+        refuse(_why_empty(index, group, list(trainable)) for index, group in enumerate(written) if not group.parameters)
     return [group for group in [*written, rest] if group.parameters]
 
 

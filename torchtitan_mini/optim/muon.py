@@ -12,6 +12,8 @@ from torchtitan_mini.config.schema import Beta, OptimizerConfig, Section
 from torchtitan_mini.errors import UserError
 from torchtitan_mini.model.fused import FusedLinear
 from torchtitan_mini.parallel.exchange import transform_whole
+from torchtitan_mini.parallel.fsdp import ShardedModel
+from torchtitan_mini.parallel.mesh import stage_group
 from torchtitan_mini.parallel.shards import local
 
 # Keller Jordan's quintic Newton-Schulz iteration, with the coefficients that torch.optim.Muon uses too.
@@ -40,11 +42,13 @@ class Muon(torch.optim.Optimizer):
         self,
         groups: list[dict[str, Any]],
         options: MuonOptions,
-        fused: dict[Tensor, FusedLinear],
-        compute_dtype: torch.dtype,
+        model: ShardedModel,
     ) -> None:
         super().__init__(groups, {})
-        self.options, self.fused, self.compute_dtype = options, fused, compute_dtype
+        self.options, self.compute_dtype, self.ranks = options, model.compute_dtype, stage_group(model.mesh)
+        self.fused: dict[Tensor, FusedLinear] = {
+            layer.weight: layer for layer in model.module.modules() if isinstance(layer, FusedLinear)
+        }
         for group in self.param_groups:
             for parameter in group["params"]:
                 self.state[parameter] = {"momentum_buffer": torch.zeros_like(parameter)}
@@ -52,7 +56,7 @@ class Muon(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self, closure: Callable[[], float] | None = None) -> Any:
         group_of = {p: group for group in self.param_groups for p in group["params"] if p.grad is not None}
-        for parameter, update in transform_whole(list(group_of), self._momentum, self._orthogonalize_parts):
+        for parameter, update in transform_whole(list(group_of), self._momentum, self._orthogonalize_parts, self.ranks):
             lr, weight_decay = group_of[parameter]["lr"], group_of[parameter]["weight_decay"]
             local(parameter).mul_(1 - lr * weight_decay).add_(update, alpha=-lr)
 

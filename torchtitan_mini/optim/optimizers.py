@@ -13,7 +13,6 @@ from torch.optim import Optimizer
 from torchtitan_mini.config.checks import optimizer_problems
 from torchtitan_mini.config.schema import OptimizerConfig
 from torchtitan_mini.errors import UserError, refuse
-from torchtitan_mini.model.fused import FusedLinear
 from torchtitan_mini.optim.adam import build_adam
 from torchtitan_mini.optim.factory import call_factory
 from torchtitan_mini.optim.groups import Group, assign_groups, batch_scale
@@ -47,7 +46,7 @@ def build_optimizers(
     _require_sharded(model)
     refuse(optimizer_problems(config))
     scale = batch_scale(config, global_batch_size)
-    groups = assign_groups(model.module, config, scale)
+    groups = assign_groups(model.module, config, scale, is_whole=model.pipeline is None)
     shares = [groups]
     if config.early_step_in_backward:
         shares = [[replace(group, parameters=[parameter])] for group in groups for parameter in group.parameters]
@@ -57,6 +56,8 @@ def build_optimizers(
     if config.base_batch_size is not None:
         batches = f"global batch {global_batch_size} over base batch {config.base_batch_size}"
         log.info(f"Rates are multiplied by {scale:g}: {batches}, {config.lr_scaling}")
+    if model.pipeline:
+        log.info("Parameter groups of this rank's stages:")
     _log_groups(groups, members)
     return Optimizers(model, members, _own_rates(members), config.lr * scale, config)
 
@@ -98,9 +99,8 @@ def _build_members(model: ShardedModel, groups: list[Group], config: OptimizerCo
         matrices = {parameter for block in model.blocks for parameter in block.parameters() if parameter.ndim == 2}
         if not matrices:
             raise UserError("optimizer.name: Muon trains the matrices of the blocks, and this model names none")
-        fused: dict[Tensor, FusedLinear] = {m.weight: m for m in model.module.modules() if isinstance(m, FusedLinear)}
         if for_muon := _for_torch([replace(g, parameters=[p for p in g.parameters if p in matrices]) for g in groups]):
-            yield Muon(for_muon, muon_options(config), fused, model.compute_dtype)
+            yield Muon(for_muon, muon_options(config), model)
         groups = [replace(g, parameters=[p for p in g.parameters if p not in matrices]) for g in groups]
     if for_adam := _for_torch(groups):
         yield build_adam(for_adam, config)

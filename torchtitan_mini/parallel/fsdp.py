@@ -6,9 +6,11 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
 from torchtitan_mini import device as devices
+from torchtitan_mini.parallel.mesh import fsdp_mesh
+from torchtitan_mini.parallel.passes import Passes
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,8 @@ class ShardedModel:
     mesh: DeviceMesh
     device: torch.device
     compute_dtype: torch.dtype
+    pipeline: Passes | None = None
+    """In a pipeline, `module` has only this rank's stages, and this runs them."""
 
 
 def apply_fsdp(
@@ -38,7 +42,7 @@ def apply_fsdp(
 
     `stay_gathered` keep their gathered weights for the backward pass. `forward_only` do not read theirs in it.
     """
-    data_mesh = mesh["replicate", "shard"] if mesh["replicate"].size() > 1 else mesh["shard"]
+    data_mesh = fsdp_mesh(mesh)
     pin = pin_memory and devices.is_gpu(torch.device(mesh.device_type))
     for unit in [*units, module]:
         sharded = fully_shard(
@@ -54,16 +58,3 @@ def apply_fsdp(
         sharded.set_force_sum_reduction_for_comms(True)
         if data_mesh.size() > 1:
             sharded.set_gradient_divide_factor(1.0)
-
-
-def sum_over_replicas(module: nn.Module, enabled: bool) -> None:
-    """Replicas meet only after the last micro-batch. Shards meet after each, or all would hold all gradients."""
-    assert isinstance(module, FSDPModule)
-    module.set_requires_all_reduce(enabled)
-
-
-def reshard(module: nn.Module) -> None:
-    """Free the gathered weights that a forward pass has kept for a backward pass that will not come."""
-    for unit in module.modules():
-        if isinstance(unit, FSDPModule):
-            unit.reshard()

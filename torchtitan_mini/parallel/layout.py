@@ -2,19 +2,29 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 
 from torchtitan_mini.config.schema import ParallelismConfig
 from torchtitan_mini.errors import UserError
 from torchtitan_mini.model.flavors import ModelShape
 
+DEGREE_KEYS = {
+    "pipeline": "pipeline_parallel_degree",
+    "replicate": "data_parallel_replicate_degree",
+    "shard": "data_parallel_shard_degree",
+    "context": "context_parallel_degree",
+    "tensor": "tensor_parallel_degree",
+}
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, kw_only=True)
 class Layout:
     """The mesh's dimensions, outermost first. Tensor parallelism talks most, so its ranks are neighbours."""
 
+    pipeline: int = 1
     replicate: int = 1
     shard: int = 1
+    context: int = 1
     tensor: int = 1
 
     @property
@@ -23,35 +33,45 @@ class Layout:
 
     @property
     def world_size(self) -> int:
-        return self.data_parallel * self.tensor
+        return self.pipeline * self.data_parallel * self.context * self.tensor
 
 
 def resolve_layout(config: ParallelismConfig, world_size: int) -> Layout:
-    replicate, tensor = config.data_parallel_replicate_degree, config.tensor_parallel_degree
-    shard = config.data_parallel_shard_degree
-    layout = Layout(replicate, max(1, world_size // (replicate * tensor)) if shard == -1 else shard, tensor)
+    layout = Layout(**{name: getattr(config, key) for name, key in DEGREE_KEYS.items()})
     if layout.shard == 0:
         raise UserError("parallelism.data_parallel_shard_degree: should be positive, or -1 for the rest")
+    if layout.shard == -1:
+        layout = replace(layout, shard=max(1, world_size // replace(layout, shard=1).world_size))
     if layout.world_size != world_size:
+        factors = " x ".join(f"{DEGREE_KEYS[name]} {degree}" for name, degree in asdict(layout).items())
         raise UserError(
-            f"parallelism: data_parallel_replicate_degree {replicate} x data_parallel_shard_degree {layout.shard} x "
-            f"tensor_parallel_degree {tensor} is {layout.world_size} ranks, but the job has {world_size}. "
+            f"parallelism: {factors} is {layout.world_size} ranks, but the job has {world_size}. "
             "Change a degree, or NGPU"
         )
     return layout
 
 
-def tensor_parallel_problems(degree: int, shape: ModelShape, seq_len: int) -> Iterator[str]:
-    key = "parallelism.tensor_parallel_degree"
-    split = {
-        "model.n_heads": shape.n_heads,
-        "model.n_kv_heads": shape.n_kv_heads,
-        "model.ffn_hidden_dim": shape.ffn_hidden_dim,
-        "training.seq_len": seq_len,
-    }
-    if uneven := [f"{name} {size}" for name, size in split.items() if size % degree]:
-        common = math.gcd(*split.values())
-        possible = ", ".join(str(other) for other in range(1, common + 1) if common % other == 0)
-        yield f"{key}: {degree} does not divide {' or '.join(uneven)}. These degrees work: {possible}"
-    if math.ceil(shape.vocab_size / degree) * (degree - 1) >= shape.vocab_size:
-        yield f"{key}: {degree} leaves a rank no share of model.vocab_size {shape.vocab_size}"
+def split_problems(config: ParallelismConfig, shape: ModelShape, seq_len: int) -> Iterator[str]:
+    tensor = config.tensor_parallel_degree
+    both = {"model.n_heads": shape.n_heads, "training.seq_len": seq_len}
+    widths = {"model.n_kv_heads": shape.n_kv_heads, "model.ffn_hidden_dim": shape.ffn_hidden_dim}
+    if problems := _uneven("tensor_parallel_degree", tensor, widths | both):
+        yield from problems
+    else:
+        whose = "a tensor-parallel rank's share of " if tensor > 1 else ""
+        shares = {whose + name: size // tensor for name, size in both.items()}
+        yield from _uneven("context_parallel_degree", config.context_parallel_degree, shares)
+    if vocabulary_share(shape, tensor) * (tensor - 1) >= shape.vocab_size:
+        yield f"parallelism.tensor_parallel_degree: {tensor} leaves a rank none of model.vocab_size {shape.vocab_size}"
+
+
+def vocabulary_share(shape: ModelShape, tensor_degree: int) -> int:
+    """The last rank may have fewer."""
+    return math.ceil(shape.vocab_size / tensor_degree)
+
+
+def _uneven(key: str, degree: int, sizes: dict[str, int]) -> list[str]:
+    uneven = " or ".join(f"{name} {size}" for name, size in sizes.items() if size % degree)
+    common = math.gcd(*sizes.values())
+    possible = ", ".join(str(other) for other in range(1, common + 1) if common % other == 0)
+    return [f"parallelism.{key}: {degree} does not divide {uneven}. These degrees work: {possible}"] if uneven else []

@@ -45,34 +45,55 @@ def record_collectives(config: CommConfig, dump_folder: Path) -> None:
 
 
 def build_mesh(layout: Layout, device: torch.device) -> DeviceMesh:
-    """A mesh with the dimensions `replicate`, `shard` and `tensor`."""
+    """A mesh with the dimensions `pipeline`, `replicate`, `shard`, `context` and `tensor`."""
     if layout.world_size != dist.get_world_size():
         raise UserError(f"{layout} is {layout.world_size} ranks, but the job has {dist.get_world_size()}")
     degrees = asdict(layout)
-    return init_device_mesh(device.type, tuple(degrees.values()), mesh_dim_names=tuple(degrees))
+    mesh = init_device_mesh(device.type, tuple(degrees.values()), mesh_dim_names=tuple(degrees))
+    # Their groups are made on first use, in which all ranks have to take part.
+    fsdp_mesh(mesh), stage_group(mesh)
+    return mesh
+
+
+def degree(mesh: DeviceMesh, name: str) -> int:
+    """For use in each step, where `mesh[name]` would build a mesh anew."""
+    assert mesh.mesh_dim_names
+    return mesh.size(mesh.mesh_dim_names.index(name))
+
+
+def fsdp_mesh(mesh: DeviceMesh) -> DeviceMesh:
+    """Context-parallel ranks see different tokens, as data-parallel ones do, so they share out the weights too."""
+    # Here and below: torch has no public way to join dimensions.
+    shard = mesh["shard", "context"]._flatten() if degree(mesh, "context") > 1 else mesh["shard"]
+    return DeviceMesh._concatenate([mesh["replicate"], shard]) if degree(mesh, "replicate") > 1 else shard
+
+
+def stage_group(mesh: DeviceMesh) -> dist.ProcessGroup | None:
+    """The ranks that hold the same parameters as this one. None is torch's word for all."""
+    if degree(mesh, "pipeline") == 1:
+        return None
+    return mesh["replicate", "shard", "context", "tensor"]._flatten().get_group()
 
 
 def data_rank(mesh: DeviceMesh) -> int:
-    """Which part of a global batch this rank reads. Tensor-parallel ranks read the same."""
-    return mesh.get_local_rank("replicate") * mesh["shard"].size() + mesh.get_local_rank("shard")
+    """Which part of a global batch this rank reads. Ranks that differ only in the other dimensions read the same."""
+    return mesh.get_local_rank("replicate") * degree(mesh, "shard") + mesh.get_local_rank("shard")
 
 
-def tensor_degree(mesh: DeviceMesh) -> int:
-    """For use in each step, where `mesh["tensor"]` would build a mesh anew."""
-    assert mesh.mesh_dim_names
-    return mesh.size(mesh.mesh_dim_names.index("tensor"))
+def sum_over_ranks(value: torch.Tensor) -> torch.Tensor:
+    total = value.to(torch.float64, copy=True)
+    dist.all_reduce(total)
+    return total
 
 
 def sum_over_data_ranks(value: torch.Tensor, mesh: DeviceMesh) -> torch.Tensor:
-    """The float64 sum of a value on which tensor-parallel ranks agree."""
-    total = value.to(torch.float64, copy=True)
-    dist.all_reduce(total)
-    return total / tensor_degree(mesh)
+    """The float64 sum of a value on which the ranks that read the same data agree."""
+    return sum_over_ranks(value) / (mesh.size() // (degree(mesh, "replicate") * degree(mesh, "shard")))
 
 
 def set_timeout(mesh: DeviceMesh, seconds: int) -> None:
     # A rank that is still on its first step must not meet the shorter limit of one that is done.
-    sum_over_data_ranks(torch.zeros((), device=mesh.device_type), mesh).item()
-    for group in [None, *mesh.get_all_groups()]:
+    sum_over_ranks(torch.zeros((), device=mesh.device_type)).item()
+    for group in {None, stage_group(mesh), *mesh.get_all_groups(), *fsdp_mesh(mesh).get_all_groups()}:
         # torch has no public way to change a group's timeout.
         dist.distributed_c10d._set_pg_timeout(timedelta(seconds=seconds), group)

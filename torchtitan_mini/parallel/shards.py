@@ -1,4 +1,4 @@
-"""Which part of a parameter each rank stores. A parameter's mesh always spans all ranks."""
+"""Which part of a parameter each rank stores. A parameter's mesh spans all ranks of its pipeline stage."""
 
 import math
 
@@ -45,4 +45,5 @@ def _splits(tensor: Tensor, rank: int) -> list[tuple[int | None, int, int]]:
     assert isinstance(tensor, DTensor)
     shape = tensor.device_mesh.shape
     dims = [getattr(placement, "dim", None) for placement in tensor.placements]
-    return list(zip(dims, shape, map(int, np.unravel_index(rank, shape)), strict=True))
+    # The pipeline is the outermost dimension, so the remainder is the rank within its stage.
+    return list(zip(dims, shape, map(int, np.unravel_index(rank % math.prod(shape), shape)), strict=True))
