@@ -127,6 +127,29 @@ def test_compiled_update_in_backward(layout):
     on_ranks(LAYOUTS[layout][0], check_cells, LAYOUTS[layout][1] | IN_BACKWARD | compiled("inductor"), ADAMW_CELLS)
 
 
+def largest_allocations_in_the_first_update():
+    shares = []
+    with builder() as build:
+        for name, implementation, tensor_lr in CELLS:
+            cell = {
+                "optimizer.name": name,
+                "optimizer.implementation": implementation,
+                "optimizer.tensor_lr": tensor_lr,
+            }
+            _, step = build(cell | {"model.vocab_size": 4096})
+            for parameter in step.model.module.parameters():
+                parameter.grad = torch.ones_like(parameter)
+            with torch.autograd.profiler.profile(profile_memory=True) as profile:
+                step.update(torch.zeros(()))
+            largest = max(event.nbytes() for event in profile.kineto_results.events())
+            shares.append(largest / (4 * step.model.module.tok_embeddings.weight.numel()))
+    return shares
+
+
+def test_no_update_allocates_a_whole_parameter():
+    assert 0 < max(on_ranks(2, largest_allocations_in_the_first_update)[0]) <= 0.5
+
+
 def graphs_after_each_step(cases):
     counts = []
     with builder() as build:

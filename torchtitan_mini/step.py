@@ -16,6 +16,7 @@ from torchtitan_mini.optim.clipping import Clipper, Verdict
 from torchtitan_mini.optim.optimizers import coverage_problems
 from torchtitan_mini.optim.path import choose_updates
 from torchtitan_mini.optim.schedule import Schedule
+from torchtitan_mini.optim.shape_rules import register_shape_rules
 from torchtitan_mini.optim.updates import Update
 from torchtitan_mini.parallel.fsdp import ShardedModel
 from torchtitan_mini.parallel.mesh import degree, sum_over_data_ranks
@@ -47,6 +48,7 @@ class TrainStep:
         optimizers, compiler = schedule.optimizers, compiler_for(compile, "optimizer")
         self._parameters = [parameter for parameter in self.model.module.parameters() if parameter.requires_grad]
         self._copies = torch.tensor([float(copies(p)) for p in self._parameters], device=self._parameters[0].device)
+        register_shape_rules()
         self._clipper = Clipper(max_norm, compiler)
         self._updates, self.path = choose_updates(optimizers, max_norm > 0, compiler)
         self._early_norms: dict[Tensor, Tensor] = {}
