@@ -29,13 +29,15 @@ class Clipper:
 
     def __call__(self, shards: list[Tensor], copies: Tensor, loss_share: Tensor) -> Verdict:
         """`copies` counts the ranks that hold each shard. `loss_share` sums, over all ranks, to the loss."""
-        sums = self._sum_locally(shards, copies, loss_share)
+        # Outside the graph, which would else take every gradient, and compile the longer the deeper the model is.
+        norms = devices.norms(shards)
+        sums = self._sum_locally(norms, copies, loss_share)
         dist.all_reduce(sums)
         return Verdict(*self._judge(sums, self.max_norm))
 
 
-def _sum_locally(shards: list[Tensor], copies: Tensor, loss_share: Tensor) -> Tensor:
-    return torch.stack([loss_share, (devices.norms(shards).square() / copies).sum()])
+def _sum_locally(norms: Tensor, copies: Tensor, loss_share: Tensor) -> Tensor:
+    return torch.stack([loss_share, (norms.square() / copies).sum()])
 
 
 def _judge(sums: Tensor, max_norm: float) -> tuple[Tensor, Tensor, Tensor, Tensor]:
