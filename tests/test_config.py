@@ -1,10 +1,14 @@
+import json
 import subprocess
 import sys
+import tomllib
 
+import jsonschema
 import pytest
 from plain import TINY
 from ranks import ROOT, flags
 
+from torchtitan_mini.config.json_schema import json_schema
 from torchtitan_mini.config.keys import all_keys
 from torchtitan_mini.config.load import PRESETS, load_config
 from torchtitan_mini.config.reference import markdown_tables
@@ -196,6 +200,16 @@ def test_help_lists_every_key_without_importing_torch():
         assert f"--{name}  (default: " in done.stdout
         assert key.meaning
     assert "optimizer.fused" in done.stdout
+
+
+def test_the_json_schema_is_current_and_judges_as_the_trainer_does():
+    schema = json.loads((PRESETS / "schema.json").read_text())
+    assert schema == json_schema()
+    for preset in PRESETS.glob("*.toml"):
+        jsonschema.validate(tomllib.loads(preset.read_text()), schema)
+    for wrong in ({"training": {"stepz": 1}}, {"training": {"steps": 0}}, {"optimizer": {"fused": "yes"}}):
+        with pytest.raises(jsonschema.ValidationError):
+            jsonschema.validate(wrong, schema)
 
 
 def test_the_reference_in_the_docs_is_current():

@@ -94,6 +94,22 @@ def test_copies_of_a_shard_stay_bit_equal(name):
     assert all(torch.equal(values, one_copy[place]) for place, values in shards)
 
 
+def count_gathers():
+    counts = []
+    with builder() as build:
+        for policy in ("never", "default", "always"):
+            plan, step = build({"parallelism.fsdp_reshard_after_forward": policy, "model.tie_embeddings": True})
+            with torch.autograd.profiler.profile() as profile:
+                step(1, own_micro_batches(plan, step, *global_batch(plan)))
+            counts.append(sum("allgather" in event.name() for event in profile.kineto_results.events()))
+    return counts
+
+
+def test_the_reshard_policy_decides_what_is_gathered_twice():
+    """There are two blocks, and the root with the tied embedding."""
+    assert on_ranks(2, count_gathers)[0] == [3, 5, 6]
+
+
 class AttentionWithQueryNorm(llama.Attention):
     def __init__(self, shape):
         super().__init__(shape)

@@ -106,8 +106,10 @@ def test_a_users_optimizer_with_plain_numbers_and_local_shards_changes_layout(tm
     resumed = copy_of(whole, tmp_path, up_to=2)
     run_until(4, resumed, ranks=2)
     assert_same_tensors(tensors(resumed, 4), tensors(whole, 4))
+    run_until(5, resumed | {"parallelism.pipeline_parallel_degree": 2}, ranks=2)
     run(resumed)
     assert curve(resumed) == pytest.approx(curve(whole), rel=ROUNDING)
+    torch.testing.assert_close(tensors(resumed, 6), tensors(whole, 6))
 
 
 def test_factored_state_changes_layout(tmp_path):

@@ -9,9 +9,11 @@ import torch
 from torchtitan_mini import device as devices
 from torchtitan_mini.checkpoint.folder import checkpoint_folder, saved_steps
 from torchtitan_mini.config.checks import idle_keys
+from torchtitan_mini.config.keys import changed_keys
 from torchtitan_mini.config.load import to_toml
 from torchtitan_mini.model.llama import meta_llama
 from torchtitan_mini.model.size import flops_per_token, parameter_count
+from torchtitan_mini.optim.schedule import spans
 from torchtitan_mini.preflight import Job
 
 log = logging.getLogger(__name__)
@@ -60,11 +62,14 @@ def _notes(job: Job, device: torch.device, dtype: torch.dtype) -> Iterator[str]:
         yield f"No effect while all data is token files: {', '.join(keys)}"
     if config.checkpoint.async_mode == "async_with_pinned_mem" and not devices.is_gpu(device):
         yield "checkpoint.async_mode: without a GPU nothing is pinned, so this is the same as async"
+    of_recorder = [key for key in changed_keys(config) if key.startswith(("comm.trace_", "comm.save_"))]
+    if of_recorder and not devices.is_gpu(device):
+        yield f"No effect without a GPU, as the flight recorder is NCCL's: {', '.join(of_recorder)}"
     if not config.checkpoint.enable and saved_steps(checkpoint_folder(config)):
         yield f"{checkpoint_folder(config)} holds checkpoints, but this run starts afresh: checkpoint.enable is false"
     schedule = config.lr_scheduler
-    total = schedule.total_steps or config.training.steps
-    if schedule.warmup_steps > total:
+    total, warmup, decay = spans(schedule, config.training.steps)
+    if warmup < schedule.warmup_steps:
         yield f"lr_scheduler.warmup_steps {schedule.warmup_steps} is cut to the schedule's {total} steps"
-    elif schedule.decay_ratio and round(total * schedule.decay_ratio) > total - schedule.warmup_steps:
+    elif schedule.decay_ratio and decay < round(total * schedule.decay_ratio):
         yield f"lr_scheduler.decay_ratio {schedule.decay_ratio} is cut to the steps that the warm-up leaves"

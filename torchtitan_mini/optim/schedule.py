@@ -16,14 +16,20 @@ DECAYS = {
 }
 
 
+def spans(config: ScheduleConfig, steps: int) -> tuple[int, int, int]:
+    """The steps of the whole schedule, of its warm-up and of its decay, each cut to what is left."""
+    total = config.total_steps or steps
+    warmup = min(config.warmup_steps, total)
+    return total, warmup, min(round(total * (1 if config.decay_ratio is None else config.decay_ratio)), total - warmup)
+
+
 def rate_factor(config: ScheduleConfig, steps: int, step: int) -> float:
     """The share of the peak rate at `step`, counted from 1, in a run of `steps`."""
-    total = config.total_steps or steps
-    step, warmup = min(step, total), min(config.warmup_steps, total)
+    total, warmup, decay = spans(config, steps)
+    step = min(step, total)
     if step <= warmup:
         start = config.warmup_start_factor
         return step / warmup if start is None else start + (1 - start) * (step - 1) / warmup
-    decay = total - warmup if config.decay_ratio is None else min(round(total * config.decay_ratio), total - warmup)
     last_at_peak = total + 1 - decay
     if step <= last_at_peak:
         return 1.0

@@ -1,0 +1,26 @@
+"""train_configs/schema.json, from which editors complete and check a config."""
+
+import json
+from typing import Any
+
+from torchtitan_mini.config.aliases import ALIASES, Alias
+from torchtitan_mini.config.schema import Config
+
+
+def json_schema() -> dict[str, Any]:
+    schema = Config.model_json_schema()
+    for name, alias in ALIASES.items():
+        section, _, key = name.rpartition(".")
+        if isinstance(alias, Alias) and section in Config.model_fields and alias.key not in ALIASES:
+            table = schema["$defs"][schema["properties"][section]["$ref"].rpartition("/")[2]]
+            kind = {"type": "boolean"} if alias.values else {}
+            table["properties"][key] = {"description": f"Sets {alias.key}.", **kind}
+    for table in [schema, *schema["$defs"].values()]:
+        for entry in table["properties"].values():
+            # Neither says anything new: a title is the key again, and a section's default repeats its keys'.
+            entry.pop("default" if "$ref" in entry else "title", None)
+    return schema
+
+
+if __name__ == "__main__":
+    print(json.dumps(json_schema(), indent=1))
