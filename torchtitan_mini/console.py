@@ -1,10 +1,18 @@
-"""The log, and which ranks it is shown for."""
+"""The help, the log, and which ranks it is shown for."""
 
 import logging
 import os
 import sys
 
 from torchtitan_mini.errors import UserError
+
+
+def exit_on_help(argv: list[str]) -> None:
+    if {"-h", "--help"} & set(argv):
+        from torchtitan_mini.config.reference import help_text
+
+        print(help_text())
+        sys.exit()
 
 
 def shown_ranks() -> set[int]:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import signal
 import sys
 import threading
@@ -10,8 +11,7 @@ import traceback
 from contextlib import nullcontext, suppress
 from pathlib import Path
 
-from torchtitan_mini.config.reference import help_text
-from torchtitan_mini.console import shown_ranks, start_logging
+from torchtitan_mini.console import exit_on_help, shown_ranks, start_logging
 from torchtitan_mini.errors import UserError
 
 # By its full name, since torchrun starts this module as __main__.
@@ -19,12 +19,17 @@ log = logging.getLogger("torchtitan_mini.worker")
 
 LAUNCHER_VARIABLE = "TORCHTITAN_MINI_LAUNCHER_PID"
 FIRST_ERROR = "first-error.txt"
+# gloo's and the store's errors are known only by their text.
+LOST_CONTACT = re.compile(
+    r"(Timed out waiting|Operation timed out|wait timeout|Application timeout|Failed to recv|Broken pipe"
+    r"|Connection (closed|reset) by peer).*?(?=\. |$)",
+    re.MULTILINE,
+)
+FLIGHT_RECORD_SECONDS = 5
 
 
 def main(argv: list[str]) -> None:
-    if {"-h", "--help"} & set(argv):
-        print(help_text())
-        return
+    exit_on_help(argv)
     if "TORCHELASTIC_RUN_ID" in os.environ:
         launcher = int(os.environ.get(LAUNCHER_VARIABLE) or os.getppid())
         threading.Thread(target=_end_with, args=[launcher], daemon=True).start()
@@ -35,6 +40,9 @@ def main(argv: list[str]) -> None:
         _report(error)
         sys.stdout.flush()
         sys.stderr.flush()
+        if _lost_contact(error) and os.environ.get("TORCH_NCCL_DUMP_ON_TIMEOUT") == "1":
+            # A wait on gloo gives up in the same moment as NCCL's, whose record is written by another thread.
+            time.sleep(FLIGHT_RECORD_SECONDS)
         # An orderly exit would wait for collectives that will never finish.
         os._exit(128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1)
     if status:
@@ -44,6 +52,7 @@ def main(argv: list[str]) -> None:
 def run(argv: list[str]) -> int:
     """Gives the exit status: 0, or after a stop on a signal 128 plus its number."""
     from torchtitan_mini import device as devices
+    from torchtitan_mini.agreement import describe_data, describe_setup, require_agreement
     from torchtitan_mini.checkpoint.loading import sound_checkpoint
     from torchtitan_mini.checkpoint.team import Team
     from torchtitan_mini.lock import hold_folders
@@ -55,19 +64,19 @@ def run(argv: list[str]) -> int:
     job = preflight(argv, *sizes)
     config = job.plan.config
     with hold_folders(config) if os.environ.get("RANK", "0") == "0" else nullcontext():
-        if not job.finished_note():
-            job.prepare_data()
         if config.debug.deterministic:
             devices.make_deterministic()
         record_collectives(config.comm, job.plan.dump_folder)
         with process_group(config.comm.init_timeout_seconds, config.training.enable_cpu_offload) as device:
-            team = Team() if config.checkpoint.enable or job.initial else None
-            sound = sound_checkpoint(config, team) if team else None
+            team = Team()
+            require_agreement(team, describe_setup, job)
+            sound = sound_checkpoint(config, team)
             if sound and not (job.checkpoint and job.checkpoint.path == sound.path):
                 job = preflight(argv, *sizes)
             if note := job.finished_note():
                 log.info(note)
                 return 0
+            require_agreement(team, describe_data, job)
             return train(job, device, team)
 
 
@@ -83,7 +92,12 @@ def _report(error: BaseException) -> None:
     elif type(error).__name__ == "OutOfMemoryError":
         message = (
             f"Error: rank {rank} ran out of memory. Lower training.local_batch_size, set activation_checkpoint.mode "
-            f'to "full", or shard over more GPUs.\n{error}'
+            f'to "full", or shard over more GPUs. `torchtitan-mini plan` estimates what fits.\n{error}'
+        )
+    elif cause := _lost_contact(error):
+        message = (
+            f"Error: rank {rank} lost contact with another rank. That one has died, or has kept it waiting longer than "
+            f"comm.train_timeout_seconds (in the first step, comm.init_timeout_seconds): {cause}"
         )
     else:
         message = f"Rank {rank} failed:\n{''.join(traceback.format_exception(error))}"
@@ -98,6 +112,14 @@ def _report(error: BaseException) -> None:
             if LAUNCHER_VARIABLE in os.environ:
                 return
     print(message, file=sys.stderr)
+
+
+def _lost_contact(error: BaseException | None) -> str | None:
+    """What torch said, if this rank failed only because of another. A pipeline stage wraps the error in its own."""
+    if not isinstance(error, RuntimeError):
+        return None
+    found = LOST_CONTACT.search(str(error))
+    return found[0] if found else _lost_contact(error.__cause__)
 
 
 def _end_with(launcher: int) -> None:
