@@ -12,7 +12,8 @@ set -euo pipefail
 # sbatch runs a copy of this file, which cannot find the checkout by its own path.
 read -ra launcher <<<"${LAUNCHER:-./run_llama_train.sh}"
 # This script runs on the first node, whose name in SLURM need not be one that the others can resolve.
-export NNODES=$SLURM_JOB_NUM_NODES MASTER_ADDR=$HOSTNAME
+MASTER_ADDR=$(hostname)
+export MASTER_ADDR NNODES=$SLURM_JOB_NUM_NODES
 
 # --wait ends the other nodes when one has failed before they met. Checkpoints are always on, since a run without them
 # would start afresh for ever.

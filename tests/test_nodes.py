@@ -194,6 +194,7 @@ def test_a_node_that_cannot_see_the_checkpoint_is_refused(tmp_path):
 
 
 STAND_INS = {
+    "hostname": "echo first",
     "scontrol": 'echo "scontrol $*"',
     # As srun does, it starts one task on each node and gives their highest status.
     "srun": """
@@ -210,7 +211,7 @@ def test_the_slurm_script_requeues_only_a_run_that_stopped_for_the_time_limit(tm
         (tmp_path / name).write_text(f"#!/usr/bin/env bash\n{body}\n")
         (tmp_path / name).chmod(0o755)
     environment = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "LAUNCHER": "launcher train", "STATUS": str(status)}
-    environment |= {"HOSTNAME": "first", "SLURM_JOB_NUM_NODES": "2", "SLURM_JOB_ID": "7"}
+    environment |= {"SLURM_JOB_NUM_NODES": "2", "SLURM_JOB_ID": "7"}
     command = [ROOT / "scripts" / "train.slurm", "--job.description", "two words"]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     lines, requeues = done.stdout.splitlines(), status == 128 + signal.SIGUSR1
