@@ -22,6 +22,8 @@ from torchtitan_mini.model.llama import meta_llama
 from torchtitan_mini.model.size import flops_per_token
 
 OFFLINE = {"model.tokenizer_path": "bytes", "training.dataset": "builtin", "metrics.enable_tensorboard": False}
+WIDTH_8B = {"job.config_file": "llama3_8b.toml", "model.n_layers": 8, "activation_checkpoint.mode": "none"}
+MEASURES = ("wps", "MFU, %", "Peak GiB", "Loss")
 TINY = {
     "model.dim": 64,
     "model.n_layers": 1,
@@ -35,22 +37,38 @@ TINY = {
 
 def tests(options: argparse.Namespace) -> None:
     """The CUDA tests."""
-    selection = ["-m", "not cuda", "-k", "eager"] if options.tiny else ["-m", "cuda"]
-    subprocess.run([sys.executable, "-m", "pytest", "-q", "tests/test_devices.py", *selection], cwd=ROOT, check=True)
+    selection = ["tests/test_devices.py", "-m", "not cuda", "-k", "eager"] if options.tiny else ["-m", "cuda"]
+    subprocess.run([sys.executable, "-m", "pytest", "-q", *selection], cwd=ROOT, check=True)
+
+
+def measure(options: argparse.Namespace, settings: dict) -> tuple[float, list[str]]:
+    """A short run's median wps, and its cells under MEASURES."""
+    run = OFFLINE | {"training.steps": 30, "metrics.log_freq": 5, "lr_scheduler.warmup_steps": 5} | settings
+    lines = run_trainer(run | (TINY if options.tiny else {}))
+    if not lines[-1]["loss"] < lines[0]["loss"]:
+        raise RuntimeError(f"The loss did not fall with {settings}")
+    typical = sorted(lines[2:], key=lambda line: line["wps"])[len(lines[2:]) // 2]
+    mfu = f"{typical['mfu']:.1f}" if typical["mfu"] else "n/a"
+    memory, losses = max(line["memory_gib"] for line in lines), f"{lines[0]['loss']:.2f} to {lines[-1]['loss']:.2f}"
+    return typical["wps"], [f"{typical['wps']:,.0f}", mfu, f"{memory:.1f}", losses]
 
 
 def speed_table(options: argparse.Namespace, settings: dict, cases: list[tuple[bool, str]]) -> None:
-    header("Compiled", "Optimizer", "wps", "MFU, %", "Peak GiB", "Loss")
-    run = OFFLINE | {"training.steps": 30, "metrics.log_freq": 5, "lr_scheduler.warmup_steps": 5} | settings
+    header("Compiled", "Optimizer", *MEASURES)
     for compiled, implementation in cases[-1:] if options.tiny else cases:
         case = {"compile.enable": compiled, "optimizer.implementation": implementation}
-        lines = run_trainer(run | case | (TINY if options.tiny else {}))
-        if not lines[-1]["loss"] < lines[0]["loss"]:
-            raise RuntimeError(f"The loss did not fall with {case}")
-        typical = sorted(lines[2:], key=lambda line: line["wps"])[len(lines[2:]) // 2]
-        mfu = f"{typical['mfu']:.1f}" if typical["mfu"] else "n/a"
-        memory, losses = max(line["memory_gib"] for line in lines), f"{lines[0]['loss']:.2f} to {lines[-1]['loss']:.2f}"
-        row(compiled, implementation, f"{typical['wps']:,.0f}", mfu, f"{memory:.1f}", losses)
+        row(compiled, implementation, *measure(options, settings | case)[1])
+
+
+def against_first(options: argparse.Namespace, cases: dict[str, dict]) -> dict[str, float]:
+    """Each case's speed at the 8B's width, as a multiple of the first's. The tiny form runs the last case alone."""
+    header("Case", *MEASURES, "Against the first")
+    speeds: dict[str, float] = {}
+    for name, case in list(cases.items())[-1 if options.tiny else 0 :]:
+        speeds[name], cells = measure(options, WIDTH_8B | {"compile.enable": not options.tiny} | case)
+        first = next(iter(speeds.values()))
+        row(name, *cells, f"{speeds[name] / first:.2f}")
+    return {name: speed / first for name, speed in speeds.items()}
 
 
 def speed_1b(options: argparse.Namespace) -> None:
@@ -61,8 +79,7 @@ def speed_1b(options: argparse.Namespace) -> None:
 
 def speed_8b_width(options: argparse.Namespace) -> None:
     """8 layers of the 8B at 8,192 tokens: fused against foreach."""
-    settings = {"job.config_file": "llama3_8b.toml", "model.n_layers": 8, "activation_checkpoint.mode": "none"}
-    speed_table(options, settings, [(True, "fused"), (True, "foreach")])
+    speed_table(options, WIDTH_8B, [(True, "fused"), (True, "foreach")])
 
 
 def first_rank(options: argparse.Namespace, preset: str, world_size: int) -> None:

@@ -41,10 +41,14 @@ def _costly_results() -> Any:
     return create_selective_checkpoint_contexts(
         [
             aten.mm.default,
+            aten._scaled_mm.default,
+            # float8's scale: one number, for which a whole tensor is read.
+            aten.max.default,
             aten._scaled_dot_product_cudnn_attention.default,
             aten._scaled_dot_product_flash_attention.default,
             aten._scaled_dot_product_efficient_attention.default,
             aten._scaled_dot_product_flash_attention_for_cpu.default,
+            torch.ops.higher_order.flex_attention,
             torch.ops._c10d_functional.reduce_scatter_tensor.default,
         ]
     )

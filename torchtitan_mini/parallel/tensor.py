@@ -9,25 +9,26 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_module, distribute_tensor
-from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.distributed.tensor.parallel import ParallelStyle, RowwiseParallel, parallelize_module
 
 from torchtitan_mini.model.llama import Llama
 from torchtitan_mini.model.loss import ChunkedLoss
+from torchtitan_mini.parallel.float8 import tensor_styles
 
 SEQUENCE = Shard(1)
 
 
 def apply_tensor_parallel(model: Llama, mesh: DeviceMesh, loss: ChunkedLoss) -> None:
     # The residual stream stays a DTensor. As a plain tensor, it loses the embedding's gradient under compile.
-    into_stream = RowwiseParallel(output_layouts=SEQUENCE, use_local_output=False)
-    from_stream = ColwiseParallel(input_layouts=SEQUENCE)
-    plan = {
-        "tok_embeddings": RowwiseParallel(input_layouts=Replicate(), output_layouts=SEQUENCE, use_local_output=False),
-        "layers.*.attention.wqkv": from_stream,
-        "layers.*.attention.wo": into_stream,
-        "layers.*.feed_forward.w13": from_stream,
-        "layers.*.feed_forward.w2": into_stream,
+    plan: dict[str, ParallelStyle] = {
+        "tok_embeddings": RowwiseParallel(input_layouts=Replicate(), output_layouts=SEQUENCE, use_local_output=False)
     }
+    for name, layer in model.named_modules():
+        from_stream, into_stream = tensor_styles(layer, mesh)
+        if name.endswith((".attention.wqkv", ".feed_forward.w13")):
+            plan[name] = from_stream(input_layouts=SEQUENCE)
+        elif name.endswith((".attention.wo", ".feed_forward.w2")):
+            plan[name] = into_stream(output_layouts=SEQUENCE, use_local_output=False)
     parallelize_module(model, mesh, plan, src_data_rank=None)
     # The embedding's result is still in flight, inside a wrapper without storage. A copy waits for it, so that the
     # first block gets what the others get, and shares their graph.

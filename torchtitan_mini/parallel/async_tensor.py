@@ -1,0 +1,21 @@
+"""Async tensor parallelism: Inductor cuts a product and its collective into pieces, and overlaps them."""
+
+import warnings
+
+import torch._inductor.config
+from torch.distributed import _functional_collectives, _symmetric_memory
+from torch.distributed.device_mesh import DeviceMesh
+
+
+def enable_async_tensor_parallel(mesh: DeviceMesh) -> None:
+    """Before the blocks compile. torch has these switches under private names only."""
+    torch._inductor.config._micro_pipeline_tp = True
+    # torch calls this needless, but without it the pass skips every collective of the group, and says nothing.
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):
+        _symmetric_memory.enable_symm_mem_for_group(mesh.get_group().group_name)
+    # With one sequence in a batch, torch joins the gathered parts by a view, which the pass does not recognise.
+    _functional_collectives._maybe_view_chunk_cat = _join_by_copy
+
+
+def _join_by_copy(res: torch.Tensor, group_size: int, gather_dim: int) -> torch.Tensor:
+    return torch.cat(res.chunk(group_size), dim=gather_dim)

@@ -1,0 +1,78 @@
+"""float8 products in the blocks' linear layers, through torchao. Names, stored weights and gradients stay the same."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cache
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
+
+from torchtitan_mini import device as devices
+from torchtitan_mini.config.schema import Float8Config
+from torchtitan_mini.parallel.support import float8_layers
+
+log = logging.getLogger(__name__)
+
+
+def apply_float8(model: nn.Module, config: Float8Config) -> None:
+    """Before tensor parallelism and FSDP, which both look at what a layer is."""
+    # Its import warns on every rank about its inference kernels, none of which training uses.
+    for logger in ("torchao", "torch.utils._pytree"):
+        logging.getLogger(logger).setLevel(logging.ERROR)
+    from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+
+    name = config.recipe_name or "tensorwise"
+    recipe = replace(
+        Float8LinearConfig.from_recipe_name(name),
+        enable_fsdp_float8_all_gather=config.enable_fsdp_float8_all_gather,
+        emulate=config.emulate,
+    )
+    layers = float8_layers(model, config)
+    for layer in layers.values():
+        converted = convert_to_float8_training(layer, config=recipe)
+        # In place, since torchao's replacement for a FusedLinear would know nothing of its parts.
+        vars(layer).update(vars(converted), is_tensorwise_float8=name == "tensorwise")
+        classes: tuple[type, type] = type(layer), type(converted)
+        layer.__class__ = classes[1] if classes[0] is nn.Linear else _both(classes)
+    how = f"{name}{', emulated' if config.emulate else ''}"
+    log.info(f"float8 ({how}) in {len(layers)} of {len(float8_layers(model, Float8Config()))} linear layers")
+
+
+@cache
+def _both(classes: tuple[type, type]) -> type:
+    """One class for all blocks, or each would compile a graph of its own."""
+    return type(f"Float8{classes[0].__name__}", classes, {})
+
+
+def tensor_styles(layer: nn.Module, mesh: DeviceMesh) -> tuple[type[ColwiseParallel], type[RowwiseParallel]]:
+    """With one scale a tensor, activations and their gradients are cast before they are gathered, to the same bits."""
+    if not (getattr(layer, "is_tensorwise_float8", False) and _carries_float8(mesh)):
+        return ColwiseParallel, RowwiseParallel
+    from torchao.float8.float8_tensor_parallel import Float8ColwiseParallel, Float8RowwiseParallel
+
+    return Float8ColwiseParallel, Float8RowwiseParallel
+
+
+def _carries_float8(mesh: DeviceMesh) -> bool:
+    """gloo knows no such type."""
+    return devices.is_gpu(torch.device(mesh.device_type))
+
+
+@contextmanager
+def precomputed_scales(model: nn.Module) -> Iterator[None]:
+    """All weights' scales from one reduction, for one step. None outlives it, so no update or load leaves it stale."""
+    from torchao.float8 import precompute_float8_dynamic_scale_for_fsdp
+
+    precompute_float8_dynamic_scale_for_fsdp(model)
+    shards = [parameter._local_tensor for parameter in model.parameters() if isinstance(parameter, DTensor)]
+    try:
+        yield
+    finally:
+        for shard in shards:
+            if hasattr(shard, "_precomputed_scale"):
+                shard._precomputed_scale = None
