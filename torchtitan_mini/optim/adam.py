@@ -50,6 +50,8 @@ def build_adam(groups: list[dict[str, Any]], config: OptimizerConfig) -> torch.o
 def place_scalars(optimizer: torch.optim.Adam, path: AdamPath) -> None:
     """Put the rates and step counts where the path reads them without a host sync."""
     capturable = path.compiled or (path.implementation == "foreach" and path.tensor_lr)
+    # On a GPU torch would advise against `capturable`, without which foreach takes no tensor rate.
+    vars(optimizer)["_warned_capturable_if_run_uncaptured"] = True
     for group in optimizer.param_groups:
         device = group["params"][0].device if capturable or group["fused"] else torch.device("cpu")
         group["capturable"] = capturable
