@@ -82,6 +82,25 @@ def speed_8b_width(options: argparse.Namespace) -> None:
     speed_table(options, WIDTH_8B, [(True, "fused"), (True, "foreach")])
 
 
+def float8(options: argparse.Namespace) -> None:
+    """8 layers of the 8B in float8 against bfloat16. The target on an H100 is 1.2 times."""
+    key = "quantize.linear.float8"
+    on = {"model.converters": "float8", f"{key}.emulate": options.tiny}
+    cast_once = {f"{key}.enable_fsdp_float8_all_gather": True, f"{key}.precompute_float8_dynamic_scale_for_fsdp": True}
+    cases = {"rowwise": on | {f"{key}.recipe_name": "rowwise"}, "tensorwise": on, "all-gather": on | cast_once}
+    # The head stays in bfloat16, so a quarter of the layers get a quarter of the vocabulary: the 8B's own proportion.
+    quarter = {"model.vocab_size": 128256 // 4}
+    ratios = against_first(options, {name: quarter | case for name, case in ({"bfloat16": {}} | cases).items()})
+    if not options.tiny:
+        best = max(cases, key=ratios.__getitem__)
+        print(f"\nThe target of 1.2 is {'met' if ratios[best] >= 1.2 else 'missed'}: {ratios[best]:.2f}, by {best}")
+
+
+def masking(options: argparse.Namespace) -> None:
+    """8 layers of the 8B with document masking against without, on the built-in text."""
+    against_first(options, {"causal": {}, "masked": {"model.document_masking": True}})
+
+
 def first_rank(options: argparse.Namespace, preset: str, world_size: int) -> None:
     """Collectives move no data here, so the memory is real, the time is a floor, and the values mean nothing."""
     from torch.testing._internal.distributed.fake_pg import FakeStore
@@ -136,9 +155,8 @@ def peer_8b_width(options: argparse.Namespace) -> None:
     beside_peer(options, "--shape 8B --layers 8 --seq-len 8192 --batch 1")
 
 
-PARTS = {
-    part.__name__: part for part in (tests, speed_1b, speed_8b_width, sharded_8b, sharded_70b, peer_1b, peer_8b_width)
-}
+IN_ORDER = (tests, speed_1b, speed_8b_width, float8, masking, sharded_8b, sharded_70b, peer_1b, peer_8b_width)
+PARTS = {part.__name__: part for part in IN_ORDER}
 
 
 def main() -> None:
