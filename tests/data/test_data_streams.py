@@ -133,6 +133,7 @@ def test_identity_follows_the_shards_and_not_their_place(c4, tmp_path):
     [
         ({"text_column": "body"}, "no column 'body' .* 'text', 'timestamp', 'url'"),
         ({"dataset_split": "dev"}, "dev.*'train', 'validation'"),
+        ({"dataset_split": "train+validation"}, "no split .* only .*'train', 'validation'"),
         ({"dataset_config": "de"}, "'de'.*'en'"),
         ({"seq_len": 1000}, "shorter than one sequence"),
         ({"vocab_size": 256}, "token id 256"),
@@ -149,6 +150,25 @@ def test_empty_rows_are_skipped_and_a_lane_without_text_is_named(tmp_path):
     assert run_steps(1, 1, **keys)[0] == [[byte_tokens(["abc", "def"])]]
     with pytest.raises(UserError, match="too few rows with text for 2 lanes"):
         run_steps(1, 2, **keys)
+
+
+@pytest.mark.parametrize(("shard", "cause"), [(0, "other values beside text"), (1, "shard 1 .*text")])
+def test_a_number_among_the_texts_never_turns_them_into_json(tmp_path, shard, cause):
+    for index in range(2):
+        (tmp_path / f"{index}.jsonl").write_text(jsonl(["two\nlines", 5 if index == shard else "five"]))
+    with pytest.raises(UserError, match=cause):
+        run_steps(9, 1, dataset=str(tmp_path), seq_len=8, shuffle=False)
+
+
+def test_other_columns_of_mixed_types_change_nothing(tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"text": "a\\n", "id": 1}\n{"text": "b", "id": "x"}\n')
+    assert run_steps(1, 1, dataset=str(tmp_path), seq_len=4, shuffle=False)[0] == [[byte_tokens(["a\n", "b"])]]
+
+
+@pytest.mark.parametrize("split", [None, "train"])
+def test_validation_says_when_it_falls_to_the_train_split(c4, caplog, split):
+    ValidationData(Source(dataset=c4[0], dataset_split=split), BYTES, vocab_size=257, seq_len=7, max_sequences=1)
+    assert ("reads the train split" in caplog.text) == (split is None)
 
 
 def test_a_damaged_shard_is_named_without_retries(tmp_path, caplog):

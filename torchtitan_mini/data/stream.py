@@ -41,12 +41,12 @@ class Stream:
         self._column, self._tokenizer, self._vocab_size = source.text_column, tokenizer, vocab_size
         repository, config, split = NAMED_STREAMS.get(source.dataset, (source.dataset, None, "train"))
         self._is_local = os.path.isdir(repository)
-        config, split = source.dataset_config or config, source.dataset_split or split
-        self._dataset, files = self._open(repository, config, split)
+        config, self.split = source.dataset_config or config, source.dataset_split or split
+        self._dataset, files = self._open(repository, config, self.split)
         self.shards: int = self._dataset.num_shards
         # Not the addresses: they name a revision, which an edit of the data set's README would change.
         names = [(os.path.basename(file), os.path.isfile(file) and os.path.getsize(file)) for file in files]
-        self._digest = digest_of(self._is_local or repository, config, split, names, self._column)
+        self._digest = digest_of(self._is_local or repository, config, self.split, names, self._column)
 
     def _open(self, repository: str, config: str | None, split: str) -> tuple[Any, list[str]]:
         import datasets
@@ -59,7 +59,13 @@ class Stream:
         while True:
             try:
                 builder = builder or datasets.load_dataset_builder(repository, config)
-                return builder.as_streaming_dataset(split), builder.config.data_files[split]
+                if split not in builder.config.data_files:
+                    raise ValueError(f"it has no split {split!r}, only {list(map(str, builder.config.data_files))}")
+                dataset = builder.as_streaming_dataset(split)
+                # The columns' types are known by now. Left on, one number among the texts of a JSON shard would make
+                # all later rows of that shard come back quoted and escaped, as strings like any other.
+                builder.config.on_mixed_types = None
+                return dataset, builder.config.data_files[split]
             except Exception as error:
                 # A machine without a network should hear so now, and not after minutes.
                 hub_has_answered = builder is not None or http_status(error) is not None
@@ -108,6 +114,8 @@ class Stream:
                 raise UserError(f"{self.where} is closed")
             if self._column not in table.column_names:
                 raise missing_column(self.where, self._column, table.column_names)
+            if getattr(table[self._column].type, "extension_name", None):  # It would give each text as JSON.
+                raise UserError(f"{self.where}: column {self._column!r} holds other values beside text")
             yield from table[self._column].to_pylist()
 
     def tokenize(self, texts: list[str]) -> np.ndarray:
@@ -120,7 +128,7 @@ class Stream:
         return f"a stream of {self.shards} shards, digest {self._digest[:16]}"
 
     def describe(self) -> str:
-        return f"{self.name}: a stream of {self.shards:,} shards"
+        return f"{self.name}: a stream of {self.shards:,} shards, split {self.split}"
 
 
 def _may_pass(error: Exception) -> bool:

@@ -1,5 +1,6 @@
 """Held-out sequences, each once and in file order. Sequence i goes to data-parallel rank i % degree."""
 
+import logging
 from collections.abc import Iterator
 from itertools import islice
 
@@ -11,6 +12,8 @@ from torchtitan_mini.data.lanes import sequences_in_order
 from torchtitan_mini.data.sources import is_stream
 from torchtitan_mini.data.stream import Stream
 from torchtitan_mini.data.tokenizers import Tokenizer
+
+logger = logging.getLogger(__name__)
 
 
 class ValidationData:
@@ -31,6 +34,8 @@ class ValidationData:
         self._kept: list[np.ndarray] | None = None
         if isinstance(self._source, Stream):
             self._source.check_start()
+            if self._source.split == "train" and not source.dataset_split:
+                logger.warning("validation.dataset_split is unset, so validation reads the train split")
 
     def batches(self, rows: int) -> Iterator[np.ndarray]:
         """int64 arrays of 1 to `rows` sequences. Ranks may get different numbers of them, or none."""
