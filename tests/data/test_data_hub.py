@@ -124,6 +124,19 @@ def test_hub_tokenizers_served_gated_cached_and_unreachable(hub, tokenizer_paths
         hub.server_close()
 
 
+def test_a_model_that_was_downloaded_whole_opens_offline(hub, tokenizer_paths):
+    """The cache then has no note of the files that the model lacks, such as tokenizer.json."""
+    repo = Path(hub.environment["HF_HUB_CACHE"], "models--open--model")
+    for folder in (repo / "refs", repo / "snapshots" / COMMIT):
+        folder.mkdir(parents=True)
+    (repo / "refs" / "main").write_text(COMMIT)
+    shutil.copy(tokenizer_paths["sentencepiece"], repo / "snapshots" / COMMIT / "tokenizer.model")
+    offline = hub.environment | {"HF_HUB_OFFLINE": "1"}
+    served, refused = finish(start_python(TOKENIZER_CLIENT, "open/model", "absent/model", **offline))[0].splitlines()
+    assert served == load_tokenizer(tokenizer_paths["sentencepiece"]).fingerprint
+    assert refused.startswith("model.tokenizer_path: absent/model") and "HF_HUB_OFFLINE" in refused
+
+
 STREAM_CLIENT = """
 import json, logging, time
 import datasets, fsspec

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 
 from torch import Tensor
@@ -49,7 +50,7 @@ class OwnWeights(Weights):
 def open_weights(name: str) -> Weights:
     path = user_path(name)
     if (is_hub_name(name) and not os.path.lexists(path)) or (path / CONFIG).exists():
-        return HuggingFaceWeights(os.path.expanduser(name))
+        return HuggingFaceWeights(name)
     if not path.is_dir():
         raise UserError(f"There is no folder {path}")
     step = newest_step(path)
@@ -59,15 +60,21 @@ def open_weights(name: str) -> Weights:
         return TorchtitanWeights(step)
     raise UserError(
         f"{step} is no checkpoint of torchtitan-mini or of torchtitan, and no Hugging Face model: "
-        f"it has no {MANIFEST}, {INDEX} or {CONFIG}"
+        f"it has no {MANIFEST}, {INDEX} or {CONFIG}. A run saves checkpoints only with checkpoint.enable"
     )
 
 
-def open_initial(path: str) -> Weights:
+@contextmanager
+def _naming_the_key() -> Iterator[None]:
     try:
-        return open_weights(path)
+        yield
     except UserError as error:
         raise UserError(*(f"{KEY}: {problem}" for problem in error.problems)) from None
+
+
+@_naming_the_key()
+def open_initial(path: str) -> Weights:
+    return open_weights(path)
 
 
 def with_shape_of(weights: Weights, config: Config) -> Config:
@@ -90,12 +97,10 @@ def contradictions(weights: Weights, config: Config) -> Iterator[str]:
         yield f"{said} {ours}, but {place} has {theirs}"
 
 
+@_naming_the_key()
 def require_tensors(weights: Weights, shape: ModelShape) -> None:
     """For a model on the hub, this is the download."""
-    try:
-        refuse(weights.tensor_problems(meta_llama(shape)))
-    except UserError as error:
-        raise UserError(*(f"{KEY}: {problem}" for problem in error.problems)) from None
+    refuse(weights.tensor_problems(meta_llama(shape)))
 
 
 def initial_notes(weights: Weights, config: Config, shape: ModelShape, tokenizer: Tokenizer | None) -> Iterator[str]:

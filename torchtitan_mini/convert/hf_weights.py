@@ -13,8 +13,8 @@ from torch import Tensor
 from torchtitan_mini.convert.hf_config import model_keys
 from torchtitan_mini.convert.weights import Box, SeparateWeights
 from torchtitan_mini.data import Tokenizer, load_tokenizer
-from torchtitan_mini.data.hub import HOW_TO_LOG_IN, fetch, first_line
-from torchtitan_mini.data.tokenizer_files import SEARCH_ORDER
+from torchtitan_mini.data.hub import IF_HIDDEN, find_file
+from torchtitan_mini.data.tokenizer_files import find_tokenizer
 from torchtitan_mini.errors import UserError
 from torchtitan_mini.model.llama import Llama
 
@@ -52,7 +52,7 @@ class HuggingFaceWeights(SeparateWeights):
         self.model_keys = model_keys(self._json(CONFIG), f"{name}/{CONFIG}")
 
     def tokenizer(self, eos_id: int | None = None) -> Tokenizer | None:
-        return load_tokenizer(self.name, eos_id) if any(map(self._find, SEARCH_ORDER)) else None
+        return load_tokenizer(self.name, eos_id) if find_tokenizer(self.name) else None
 
     def stored_name(self, part: str) -> str:
         return hf_name(part)
@@ -92,10 +92,10 @@ class HuggingFaceWeights(SeparateWeights):
         return tensors
 
     def _weight_files(self) -> Iterator[Path]:
-        if single := self._find(SINGLE_FILE):
+        if single := find_file(self.name, SINGLE_FILE):
             yield single
             return
-        if not self._find(INDEX):
+        if not find_file(self.name, INDEX):
             raise UserError(
                 f"{self.name} has no {SINGLE_FILE} or {INDEX}. Pickled weights, such as pytorch_model.bin, "
                 "can run code, and are never read"
@@ -104,25 +104,14 @@ class HuggingFaceWeights(SeparateWeights):
         if not isinstance(weight_map, dict):
             raise UserError(f"{self.name}/{INDEX} has no weight_map")
         for file in sorted(set(map(str, weight_map.values()))):
-            if not (path := Path(file).name == file and self._find(file)):
+            if not (path := Path(file).name == file and find_file(self.name, file)):
                 raise UserError(f"{self.name} lacks {file}, which {INDEX} names")
             yield path
 
     def _json(self, file: str) -> dict[str, Any]:
-        if not (path := self._find(file)):
-            raise UserError(f"{self.name} is neither a folder nor a hub model that has a {file}")
+        if not (path := find_file(self.name, file)):
+            raise UserError(f"{self.name} is neither a folder nor a hub model that has a {file}. {IF_HIDDEN}")
         try:
             return {**json.loads(path.read_bytes())}
         except (OSError, ValueError, TypeError) as error:
             raise UserError(f"{path} cannot be read as a JSON object: {error}") from None
-
-    def _find(self, file: str) -> Path | None:
-        if (folder := Path(self.name)).is_dir():
-            return folder / file if (folder / file).is_file() else None
-        try:
-            return fetch(self.name, file)
-        except Exception as error:  # The HTTP library behind it differs between versions.
-            raise UserError(
-                f"{self.name} is no local folder, and the hub did not serve its {file} ({first_line(error)}). "
-                f"If it is gated, {HOW_TO_LOG_IN}"
-            ) from error
