@@ -227,4 +227,7 @@ def test_tokenize_names_the_flag_that_is_wrong(corpus, tmp_path, capsys):
     with pytest.raises(SystemExit):
         run_tokenize(corpus, tmp_path / "out", "--shard", "2/2")
     assert "i from 0 to N - 1" in capsys.readouterr().err
+    with pytest.raises(SystemExit):
+        run_tokenize("", tmp_path / "out")
+    assert "--data: cannot be empty" in capsys.readouterr().err
     run_tokenize(corpus, tmp_path / "out")

@@ -3,10 +3,17 @@
 import argparse
 import json
 import math
+import sys
 from typing import Any
 
-from torchtitan_mini.commands.arguments import model_parser, positive, speaking_of_flags
-from torchtitan_mini.console import start_logging
+from torchtitan_mini.commands.arguments import (
+    add_data_arguments,
+    data_source,
+    model_parser,
+    positive,
+    speaking_of_flags,
+)
+from torchtitan_mini.data import ValidationData
 from torchtitan_mini.errors import UserError
 
 TOKENS_AT_ONCE = 2048
@@ -14,13 +21,11 @@ TOKENS_AT_ONCE = 2048
 
 def main(argv: list[str]) -> None:
     parser = model_parser("eval", "The mean loss over every whole sequence of the data, in float32 on the CPU.")
-    parser.add_argument("--data", required=True, metavar="PATH", help="a file, folder or glob of text or tokens")
+    add_data_arguments(parser, "text or tokens")
     parser.add_argument("--seq-len", required=True, type=positive, metavar="N")
     parser.add_argument("--max-sequences", type=positive, metavar="N", help="read only the first N (default: all)")
-    parser.add_argument("--text-column", default="text", metavar="NAME", help="the column of a table (default: text)")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     arguments = parser.parse_args(argv)
-    start_logging(shown=not arguments.json)
     with speaking_of_flags():
         result = _evaluate(arguments)
     line = "loss: {loss:.4f}  perplexity: {perplexity:.2f}  tokens: {tokens:,}".format(**result)
@@ -31,21 +36,18 @@ def _evaluate(arguments: argparse.Namespace) -> dict[str, Any]:
     import torch
     from tqdm import tqdm
 
-    from torchtitan_mini import data
-    from torchtitan_mini.config.schema import Source
     from torchtitan_mini.convert.stored import StoredModel
 
-    if not (arguments.data and arguments.text_column):
-        raise UserError("--data and --text-column cannot be empty")
-    source = Source(dataset_path=arguments.data, text_column=arguments.text_column)
+    source = data_source(arguments)
     stored = StoredModel(arguments.model, arguments.tokenizer, arguments.eos_id)
-    held_out = data.ValidationData(
+    held_out = ValidationData(
         source,
         stored.tokenizer,
         vocab_size=stored.shape.vocab_size,
         seq_len=arguments.seq_len,
         max_sequences=arguments.max_sequences,
     )
+    print(*held_out.describe(), file=sys.stderr)
     llama, total, tokens = stored.load(), 0.0, 0
     with torch.no_grad(), tqdm(unit="token", unit_scale=True, leave=False, disable=None) as progress:
         for batch in map(torch.from_numpy, held_out.batches(math.ceil(TOKENS_AT_ONCE / arguments.seq_len))):

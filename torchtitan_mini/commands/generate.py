@@ -4,6 +4,8 @@ from contextlib import suppress
 from itertools import islice, takewhile
 
 from torchtitan_mini.commands.arguments import model_parser, positive, speaking_of_flags
+from torchtitan_mini.data.corpus import check_ids
+from torchtitan_mini.data.documents import checked_text
 from torchtitan_mini.errors import UserError
 
 
@@ -21,8 +23,6 @@ def main(argv: list[str]) -> None:
         parser.error(f"--top-p: should be above 0 and at most 1, not {arguments.top_p}")
 
     from torchtitan_mini.convert.stored import StoredModel
-    from torchtitan_mini.data.corpus import check_ids
-    from torchtitan_mini.data.documents import checked_text
     from torchtitan_mini.model.sampling import sample
 
     with speaking_of_flags():
@@ -30,7 +30,7 @@ def main(argv: list[str]) -> None:
         if not (tokenizer := stored.tokenizer):
             raise UserError(f"--tokenizer: {arguments.model} has none of its own, so give one")
         ids = tokenizer.encode(checked_text(arguments.prompt, "", "--prompt"))
-        # As a document starts in training: with BOS, or else after the EOS of the one before.
+        # With no BOS and no prompt, start as a document does in training: after the EOS of the one before.
         ids = [tokenizer.bos_id, *ids] if tokenizer.bos_id is not None else ids or [tokenizer.eos_id]
         check_ids(0, max(ids), stored.shape.vocab_size, "--prompt")
         tokens = sample(stored.load(), ids, arguments.temperature, arguments.top_p, arguments.seed)

@@ -5,10 +5,10 @@ import json
 import re
 from pathlib import Path
 
-from torchtitan_mini.commands.arguments import speaking_of_flags
+from torchtitan_mini.commands.arguments import add_data_arguments, speaking_of_flags, text_files
 from torchtitan_mini.data import load_tokenizer
 from torchtitan_mini.data.cache import STATE_FOLDER, TextFile, digest_of, tokenize_texts, write_json
-from torchtitan_mini.data.files import TOKEN_FORMAT, find_data_files, format_of, token_file_name
+from torchtitan_mini.data.files import format_of, token_file_name
 from torchtitan_mini.errors import UserError
 from torchtitan_mini.paths import user_path
 
@@ -24,10 +24,9 @@ def _parser() -> argparse.ArgumentParser:
         prog="torchtitan-mini tokenize",
         description="Write one .npy token file for each text file. Run it again to go on where it was stopped.",
     )
-    parser.add_argument("--data", required=True, metavar="PATH", help="a file, folder or glob of text")
+    add_data_arguments(parser, "text")
     parser.add_argument("--tokenizer", required=True, metavar="T", help="as model.tokenizer_path")
     parser.add_argument("--out", required=True, metavar="DIR", help="the folder to give to training.dataset_path")
-    parser.add_argument("--text-column", default="text", metavar="NAME", help="the column of a table (default: text)")
     parser.add_argument("--eos-id", type=int, metavar="ID", help="as model.eos_id")
     parser.add_argument(
         "--shard", type=_shard, default=(0, 1), metavar="i/N", help="do only files i, i + N, ..., with i from 0"
@@ -43,12 +42,7 @@ def _shard(text: str) -> tuple[int, int]:
 
 
 def _tokenize(arguments: argparse.Namespace) -> None:
-    try:
-        files, _ = find_data_files(arguments.data)
-    except UserError as error:
-        raise UserError(f"--data: {error}") from error
-    if format_of(files[0]) == TOKEN_FORMAT:
-        raise UserError(f"--data: {arguments.data} holds tokens already")
+    files = text_files(arguments)
     out, data = user_path(arguments.out), user_path(arguments.data)
     if out.resolve().is_relative_to(data.resolve()):
         raise UserError(f"--out: {out} lies inside --data, which would then hold both text and tokens")

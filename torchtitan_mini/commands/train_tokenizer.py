@@ -9,9 +9,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from torchtitan_mini.commands.arguments import positive, speaking_of_flags
+from torchtitan_mini.commands.arguments import add_data_arguments, positive, speaking_of_flags, text_files
 from torchtitan_mini.data.documents import read_documents
-from torchtitan_mini.data.files import TOKEN_FORMAT, find_data_files, format_of
 from torchtitan_mini.errors import UserError
 from torchtitan_mini.paths import user_path
 
@@ -21,10 +20,9 @@ SMALLEST_VOCABULARY = 260  # The bytes, <unk>, <s>, </s> and the space.
 
 def main(argv: list[str]) -> None:
     parser = argparse.ArgumentParser(prog="torchtitan-mini train-tokenizer", description="Train a BPE tokenizer.")
-    parser.add_argument("--data", required=True, metavar="PATH", help="a file, folder or glob of text")
+    add_data_arguments(parser, "text")
     parser.add_argument("--vocab-size", required=True, type=positive, metavar="N")
     parser.add_argument("--out", required=True, metavar="F", help="the file to give to model.tokenizer_path")
-    parser.add_argument("--text-column", default="text", metavar="NAME", help="the column of a table (default: text)")
     parser.add_argument(
         "--sample", type=positive, default=200_000, metavar="N", help="pieces of text to learn from (default: 200000)"
     )
@@ -37,7 +35,7 @@ def main(argv: list[str]) -> None:
             raise UserError(f"--out: {out} would be read as a tokenizer.json. End the name in .model")
         if arguments.vocab_size < SMALLEST_VOCABULARY:
             raise UserError(f"--vocab-size: should be at least {SMALLEST_VOCABULARY}, to hold every byte")
-        sample = _sample(_chunks(arguments.data, arguments.text_column), arguments.sample)
+        sample = _sample(_chunks(text_files(arguments), arguments.text_column), arguments.sample)
         if not any(map(str.strip, sample)):
             raise UserError(f"--data: {arguments.data} is empty")
         out.parent.mkdir(parents=True, exist_ok=True)
@@ -48,14 +46,8 @@ def main(argv: list[str]) -> None:
     print(f"{out}: {arguments.vocab_size:,} ids, learnt from {sum(map(len, sample)):,} characters")
 
 
-def _chunks(data: str, column: str) -> Iterator[str]:
+def _chunks(files: list[Path], column: str) -> Iterator[str]:
     """Not lines, so that line breaks and indentation are learnt too."""
-    try:
-        files, _ = find_data_files(data)
-    except UserError as error:
-        raise UserError(f"--data: {error}") from error
-    if format_of(files[0]) == TOKEN_FORMAT:
-        raise UserError(f"--data: {data} holds tokens, not text")
     for path in files:
         with path.open("rb") as raw:
             for document in read_documents(path, raw, column):
