@@ -1,6 +1,7 @@
 """Profiler traces and snapshots of the CUDA allocator, a file for each rank."""
 
 import logging
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -50,6 +51,8 @@ def profiling(config: ProfilingConfig, dump_folder: Path, steps_done: int) -> It
 
     with ExitStack() as stack:
         if config.enable_profiling:
+            # Each trace is meant to hold its own steps only.
+            warnings.filterwarnings("ignore", ".*Profiler clears events at the end of each cycle")
             profiler = stack.enter_context(torch.profiler.profile(schedule=action, on_trace_ready=trace))
         if config.enable_memory_snapshot:
             devices.record_allocations(True)
