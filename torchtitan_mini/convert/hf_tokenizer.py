@@ -10,7 +10,7 @@ from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tok
 
 from torchtitan_mini.data import Tokenizer
 from torchtitan_mini.data.tokenizer_files import JSON_FILE, MODEL_FILE
-from torchtitan_mini.data.tokenizers import LLAMA3_SPECIAL_IDS, LLAMA3_SPLIT, tiktoken_ranks
+from torchtitan_mini.data.tokenizers import LLAMA3_SPECIAL_IDS, LLAMA3_SPLIT, plain_spec, tiktoken_ranks
 from torchtitan_mini.errors import UserError
 
 CONFIG_FILE = "tokenizer_config.json"
@@ -52,10 +52,8 @@ def tokenizer_files(tokenizer: Tokenizer) -> dict[str, bytes]:
 
 
 def _huggingface(tokenizer: Tokenizer) -> tokenizers.Tokenizer:
-    spec = json.loads(tokenizer.files[JSON_FILE]) | {"truncation": None, "padding": None}
+    spec = plain_spec(tokenizer.files[JSON_FILE])
     model, special = spec["model"], {token["content"] for token in spec.get("added_tokens", []) if token["special"]}
-    if "dropout" in model:
-        model["dropout"] = None
     converted = tokenizers.Tokenizer.from_str(json.dumps(spec))
     if isinstance(model["vocab"], list):
         _keep_as_text(converted, special, (piece for piece, _ in model["vocab"] if piece not in special))

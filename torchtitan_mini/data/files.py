@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from torchtitan_mini.errors import UserError
+from torchtitan_mini.paths import user_path
 
 TEXT_FORMATS = (".txt", ".jsonl", ".json", ".csv", ".parquet")
 TOKEN_FORMAT = ".npy"
@@ -30,7 +31,7 @@ def token_file_name(index: int, count: int) -> str:
 
 def find_data_files(name: str) -> tuple[list[Path], list[Path]]:
     """The data files of a file, folder or glob, and the other files there."""
-    path = Path(os.path.expanduser(name))
+    path = user_path(name)
     try:
         found = sorted({file for match in _matches(path) for file in _files_under(match)})
     except OSError as error:

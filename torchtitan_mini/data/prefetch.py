@@ -28,9 +28,6 @@ class Prefetcher(Generic[Item]):
                 if not self._closed.is_set():
                     self._ready.put((None, error))
 
-    def __iter__(self) -> "Prefetcher[Item]":
-        return self
-
     def __next__(self) -> Item:
         if self._end is None:
             if self._thread.ident is None:

@@ -1,6 +1,7 @@
 """What kind of data a config names, and what is wrong with it, as far as that shows without reading any."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 from torchtitan_mini.config.schema import Source, TrainingConfig, WeightedSource
@@ -10,6 +11,7 @@ from torchtitan_mini.errors import UserError
 
 # Name: repository, config and split.
 NAMED_STREAMS = {"c4": ("allenai/c4", "en", "train"), "c4_validation": ("allenai/c4", "en", "validation")}
+WITHOUT_COLUMNS = {".txt", TOKEN_FORMAT}
 MAX_DEFAULT_LANES = 64  # Each lane keeps a shard open, and one rank may own them all.
 
 
@@ -30,11 +32,12 @@ def source_key(source: Source, section: str) -> str:
     return f"{section}.dataset_path" if source.dataset_path else f"{section}.dataset"
 
 
-def needs_tokenizer(sources: list[Source] | list[WeightedSource]) -> bool:
-    return not all(
-        source.dataset_path and format_of(find_data_files(source.dataset_path)[0][0]) == TOKEN_FORMAT
-        for source in sources
-    )
+def _formats(source: Source) -> set[str | None]:
+    return set(map(format_of, find_data_files(source.dataset_path)[0])) if source.dataset_path else set()
+
+
+def needs_tokenizer(sources: Sequence[Source]) -> bool:
+    return any(_formats(source) != {TOKEN_FORMAT} for source in sources)
 
 
 def _set_keys(source: Source, *keys: str) -> list[str]:
@@ -54,20 +57,20 @@ def source_problems(source: Source, section: str) -> list[str]:
         for key in _set_keys(source, "dataset_config", "dataset_split")
     ]
     try:
-        formats = set(map(format_of, find_data_files(name)[0])) if source.dataset_path else set()
+        formats = _formats(source)
     except UserError as error:
         return [f"{section}.dataset_path: {error}", *problems]
-    if formats <= {".txt", TOKEN_FORMAT} and _set_keys(source, "text_column"):
+    if formats <= WITHOUT_COLUMNS and _set_keys(source, "text_column"):
         problems.append(f"{section}.text_column: {name} is no table, and has no columns")
     return problems
 
 
 def has_own_columns(source: Source) -> bool:
     """Whether it is a table whose text column the user has to know."""
-    if not source.dataset_path:
-        return is_stream(source) and source.dataset not in NAMED_STREAMS
+    if is_stream(source):
+        return source.dataset not in NAMED_STREAMS
     try:
-        return not set(map(format_of, find_data_files(source.dataset_path)[0])) <= {".txt", TOKEN_FORMAT}
+        return not _formats(source) <= WITHOUT_COLUMNS
     except UserError:
         return False
 

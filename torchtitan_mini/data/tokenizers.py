@@ -8,6 +8,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
 
@@ -133,15 +134,21 @@ class TiktokenTokenizer(Tokenizer):
         return self._encoding.decode([i for i in ids if i < self._text_ids])
 
 
+def plain_spec(content: bytes) -> dict[str, Any]:
+    """A tokenizer.json without the settings that would cut, pad or randomise a document's tokens."""
+    spec = json.loads(content) | {"truncation": None, "padding": None}
+    if "dropout" in spec["model"]:
+        spec["model"]["dropout"] = None
+    return spec
+
+
 class HuggingFaceTokenizer(Tokenizer):
     kind = "huggingface"
 
     def __init__(self, files: dict[str, bytes], eos_id: int | None) -> None:
         import tokenizers
 
-        spec = json.loads(files[JSON_FILE]) | {"truncation": None, "padding": None}
-        if "dropout" in spec["model"]:
-            spec["model"]["dropout"] = None
+        spec = plain_spec(files[JSON_FILE])
         special = {token["content"]: token["id"] for token in spec.get("added_tokens", []) if token["special"]}
         # A unigram model finds "</s>" in its own vocabulary, so such pieces get a spelling that no text has.
         if isinstance(spec["model"]["vocab"], list):

@@ -27,7 +27,7 @@ from torchtitan_mini.data.sources import (
 )
 from torchtitan_mini.data.stream import Stream
 from torchtitan_mini.data.tokenizers import Tokenizer
-from torchtitan_mini.errors import UserError
+from torchtitan_mini.errors import UserError, refuse
 
 logger = logging.getLogger(__name__)
 
@@ -92,8 +92,7 @@ class TrainingData:
                 f"training.lanes: the checkpoint has {saved} lanes, not {lanes}. Keep that, or start the data afresh "
                 f'with checkpoint.exclude_from_loading = ["dataloader"]'
             )
-        for problem in lane_problems(lanes, self._dp_degree):
-            raise UserError(problem)
+        refuse(lane_problems(lanes, self._dp_degree))
         return lanes
 
     def _seed(self, source: int) -> tuple[int, ...] | None:
