@@ -177,8 +177,20 @@ def test_a_layernorm_model_and_a_damaged_checkpoint_are_refused(tiny_run, tmp_pa
         command("eval", tmp_path / "run", "--data", tmp_path / "tokens.npy", "--seq-len", 8)
 
 
-@pytest.mark.parametrize("name", ["export", "eval", "generate", "train-tokenizer"])
-def test_help_imports_no_torch(name):
-    arguments = [sys.executable, "-X", "importtime", "-m", "torchtitan_mini", name, "--help"]
-    done = subprocess.run(arguments, cwd=ROOT, capture_output=True, text=True, check=True)
-    assert f"usage: torchtitan-mini {name}" in done.stdout and "| torch\n" not in done.stderr
+HELP_OF_EACH = """
+import contextlib, sys
+from torchtitan_mini.cli import main
+
+for name in sys.argv[1:]:
+    sys.argv[1:] = [name, "--help"]
+    with contextlib.suppress(SystemExit):
+        main()
+assert "torch" not in sys.modules
+"""
+
+
+def test_help_imports_no_torch():
+    names = ["export", "eval", "generate", "tokenize", "train-tokenizer"]
+    done = subprocess.run([sys.executable, "-c", HELP_OF_EACH, *names], cwd=ROOT, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert re.findall(r"usage: torchtitan-mini (\S+)", done.stdout) == names
