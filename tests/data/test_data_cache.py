@@ -188,6 +188,14 @@ def test_tokenize_gives_the_tokens_of_the_text(corpus, tmp_path, tokenizer_paths
     assert written == read_tokens(tmp_path / "out [1]", tokenizer) == read_tokens(corpus, tokenizer)
 
 
+def test_token_files_from_another_tokenizer_get_a_warning(corpus, tmp_path, caplog):
+    run_tokenize(corpus, tmp_path / "out")
+    read_tokens(tmp_path / "out")
+    assert not caplog.text
+    read_tokens(tmp_path / "out", load_tokenizer("bytes", eos_id=0))
+    assert "out was tokenized with another tokenizer" in caplog.text
+
+
 def test_tokenize_in_shards(corpus, tmp_path, encoded):
     run_tokenize(corpus, tmp_path / "out", "--shard", "0/2")
     with pytest.raises(UserError, match=r"tokens-0000001-of-0000003\.npy is missing"):

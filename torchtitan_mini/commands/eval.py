@@ -4,6 +4,7 @@ import argparse
 import json
 import math
 import sys
+from contextlib import redirect_stdout
 from typing import Any
 
 from torchtitan_mini.commands.arguments import (
@@ -13,6 +14,7 @@ from torchtitan_mini.commands.arguments import (
     positive,
     speaking_of_flags,
 )
+from torchtitan_mini.console import start_logging
 from torchtitan_mini.data import ValidationData
 from torchtitan_mini.errors import UserError
 
@@ -26,7 +28,8 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--max-sequences", type=positive, metavar="N", help="read only the first N (default: all)")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     arguments = parser.parse_args(argv)
-    with speaking_of_flags():
+    with speaking_of_flags(), redirect_stdout(sys.stderr):  # Standard output is for the result alone.
+        start_logging()
         result = _evaluate(arguments)
     line = "loss: {loss:.4f}  perplexity: {perplexity:.2f}  tokens: {tokens:,}".format(**result)
     print(json.dumps(result) if arguments.json else line)
@@ -47,7 +50,7 @@ def _evaluate(arguments: argparse.Namespace) -> dict[str, Any]:
         seq_len=arguments.seq_len,
         max_sequences=arguments.max_sequences,
     )
-    print(*held_out.describe(), file=sys.stderr)
+    print(*held_out.describe())
     llama, total, tokens = stored.load(), 0.0, 0
     with torch.no_grad(), tqdm(unit="token", unit_scale=True, leave=False, disable=None) as progress:
         for batch in map(torch.from_numpy, held_out.batches(math.ceil(TOKENS_AT_ONCE / arguments.seq_len))):

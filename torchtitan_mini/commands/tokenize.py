@@ -8,6 +8,7 @@ from pathlib import Path
 from torchtitan_mini.commands.arguments import add_data_arguments, speaking_of_flags, text_files
 from torchtitan_mini.data import load_tokenizer
 from torchtitan_mini.data.cache import STATE_FOLDER, TextFile, digest_of, tokenize_texts, write_json
+from torchtitan_mini.data.corpus import TOKENIZE_NOTE
 from torchtitan_mini.data.files import format_of, token_file_name
 from torchtitan_mini.errors import UserError
 from torchtitan_mini.paths import user_path
@@ -75,7 +76,7 @@ def _tokenize(arguments: argparse.Namespace) -> None:
 
 def _claim(out: Path, job: dict[str, str]) -> None:
     """Training reads every data file of a folder, so one folder must never hold the output of two jobs."""
-    note = out / STATE_FOLDER / "job.json"
+    note = out / TOKENIZE_NOTE
     has_data = any(format_of(file) for file in out.glob("**/*") if STATE_FOLDER not in file.parts)
     if not has_data:
         write_json(note, job)

@@ -2,19 +2,25 @@
 
 import bisect
 import hashlib
+import json
+import logging
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import accumulate
 from pathlib import Path
 
 import numpy as np
 
 from torchtitan_mini.config.schema import Source
-from torchtitan_mini.data.cache import BuiltinText, TextFile, TokenizedText, digest_of, tokenize_texts
+from torchtitan_mini.data.cache import STATE_FOLDER, BuiltinText, TextFile, TokenizedText, digest_of, tokenize_texts
 from torchtitan_mini.data.files import TOKEN_FORMAT, find_data_files, format_of
 from torchtitan_mini.data.sources import source_key
 from torchtitan_mini.data.tokenizers import Tokenizer
 from torchtitan_mini.errors import UserError
 
+logger = logging.getLogger(__name__)
+
+TOKENIZE_NOTE = Path(STATE_FOLDER, "job.json")  # What `tokenize` made a folder's token files with.
 TOKENS_CHECKED_AT_START = 1 << 20
 # The user's token files are known by this many even samples of this length, which cover a small corpus whole.
 SAMPLES, SAMPLE_TOKENS = 256, 1 << 14
@@ -36,6 +42,13 @@ def check_length(tokens: int, seq_len: int, where: str) -> None:
             f"{where} is shorter than one sequence: it has {tokens:,} tokens, and training.seq_len = {seq_len} "
             f"needs {seq_len + 1:,}"
         )
+
+
+def _warn_of_another_tokenizer(folder: Path, tokenizer: Tokenizer) -> None:
+    """No error, since one tokenizer may come as a .model and as a tokenizer.json."""
+    with suppress(OSError, ValueError):
+        if json.loads((folder / TOKENIZE_NOTE).read_text())["tokenizer"] != tokenizer.fingerprint:
+            logger.warning("%s was tokenized with another tokenizer file or EOS than the model's", folder)
 
 
 class TokenFile:
@@ -67,6 +80,9 @@ class Corpus:
             self._texts = []
             if not paths or format_of(paths[0]) != TOKEN_FORMAT:
                 self._texts = self._tokenize(paths, source.text_column, tokenizer)
+            elif tokenizer:
+                for folder in sorted({path.parent for path in paths}):
+                    _warn_of_another_tokenizer(folder, tokenizer)
             self._files = [TokenFile(path) for path in [text.path for text in self._texts] or paths]
             self._ends = list(accumulate(file.length for file in self._files))
             self.tokens = self._ends[-1]
