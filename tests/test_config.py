@@ -135,7 +135,7 @@ EARLY = {"optimizer.early_step_in_backward": True}
         (EARLY, "early_step_in_backward: clipping"),
         (EARLY | {"training.max_norm": 0, "training.global_batch_size": 16}, "cannot accumulate"),
         ({"parallelism.pipeline_parallel_degree": 3}, "pipeline_parallel_degree 3 x .* is 3 ranks"),
-        ({"parallelism.enable_async_tensor_parallel": True}, "enable_async_tensor_parallel: this version"),
+        ({"parallelism.enable_async_tensor_parallel": True}, "enable_async_tensor_parallel: needs"),
     ],
 )
 def test_a_bad_setting_is_named(settings, message):

@@ -9,6 +9,8 @@ SIGN_OF_A_RESULT = {
     "tests": " passed",
     "speed_1b": "| True | fused |",
     "speed_8b_width": "| True | foreach |",
+    "float8": "| all-gather |",
+    "masking": "| masked |",
     "sharded_8b": "shard=8",
     "sharded_70b": "shard=8, tensor=8",
     "peer_1b": "| plain transformers loop",

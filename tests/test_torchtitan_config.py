@@ -92,7 +92,6 @@ def test_a_flag_in_any_spelling_beats_the_file(load):
         ("fault_tolerance.enabel = false", "unknown key. The nearest is fault_tolerance.enable"),
         ("parallelism.expert_parallel_degree = 2", "expert_parallel_degree: .*experts"),
         ("training.fp8_linear = 'dynamic'", "training.fp8_linear: .*float8"),
-        ("model.converters = 'float8'", "model.converters: .*float8"),
         ("parallelism.pipeline_parallel_schedule_csv = 'own.csv'", "schedule_csv: .*schedules from a file"),
         ("metrics.rank_0_only = false", "metrics.rank_0_only: .*each rank"),
         ("checkpoint.interval_type = 'seconds'", "interval_type"),
@@ -157,8 +156,4 @@ def test_the_table_is_sound_and_documented():
 def test_torchtitans_own_files_load(file):
     config, problems = load_config(["--job.config_file", str(file)])
     assert problems == [] and list(idle_keys(config))
-    if config.model.flavor == "405B":
-        refused = {problem.split(":")[0] for problem in config_problems(config)}
-        assert refused == {"model.converters", "parallelism.enable_async_tensor_parallel"}
-    else:
-        assert resolve(config, 64).layout.world_size == 64
+    assert resolve(config, 64).layout.world_size == 64

@@ -1,6 +1,7 @@
 """The order in which a run is put together. Each stage takes the result of the one before."""
 
 from collections.abc import Iterable
+from contextlib import nullcontext
 
 import torch
 import torch.distributed as dist
@@ -16,13 +17,16 @@ from torchtitan_mini.model.llama import Llama, meta_llama
 from torchtitan_mini.model.loss import ChunkedLoss
 from torchtitan_mini.optim.optimizers import build_optimizers
 from torchtitan_mini.optim.schedule import build_schedule
+from torchtitan_mini.parallel.async_tensor import enable_async_tensor_parallel
 from torchtitan_mini.parallel.context import apply_context_parallel
+from torchtitan_mini.parallel.float8 import apply_float8, precomputed_scales
 from torchtitan_mini.parallel.fsdp import ShardedModel, apply_fsdp
 from torchtitan_mini.parallel.layout import vocabulary_share
 from torchtitan_mini.parallel.mesh import build_mesh, degree
 from torchtitan_mini.parallel.pipeline import PipelinedPasses, split_into_stages
 from torchtitan_mini.parallel.recompute import recompute_and_compile
 from torchtitan_mini.parallel.shards import local, own_shard
+from torchtitan_mini.parallel.support import uses_float8
 from torchtitan_mini.parallel.tensor import apply_tensor_parallel
 from torchtitan_mini.plan import Plan
 from torchtitan_mini.step import TrainStep, build_step
@@ -44,6 +48,10 @@ def build_model(plan: Plan, mesh: DeviceMesh) -> ShardedModel:
     llama = meta_llama(plan.shape, plan.document_end)
 
     llama.output.loss = loss = _loss(plan, device)
+    if uses_float8(config):
+        apply_float8(llama, config.quantize.linear.float8)
+    if config.parallelism.enable_async_tensor_parallel:
+        enable_async_tensor_parallel(mesh["tensor"])
     if layout.tensor > 1:
         apply_tensor_parallel(llama, mesh["tensor"], loss)
     if layout.context > 1:
@@ -57,7 +65,9 @@ def build_model(plan: Plan, mesh: DeviceMesh) -> ShardedModel:
     initialize(llama, config.training.seed, own_shard)
 
     pipeline = PipelinedPasses(own_stages, stages, mesh, *_micro_batch_forms(plan, device, dtype)) if stages else None
-    return ShardedModel(llama, list(llama.layers.values()), mesh, device, dtype, pipeline)
+    precompute = uses_float8(config) and config.quantize.linear.float8.precompute_float8_dynamic_scale_for_fsdp
+    around_passes = precomputed_scales if precompute else nullcontext
+    return ShardedModel(llama, list(llama.layers.values()), mesh, device, dtype, pipeline, around_passes)
 
 
 def shard_module(

@@ -72,6 +72,10 @@ def peak_tflops(device_name: str) -> float | None:
     return next((peak for card, peak in PEAK_TFLOPS.items() if f" {card} " in words), None)
 
 
+def capability(device: torch.device) -> tuple[int, int] | None:
+    return torch.cuda.get_device_capability(device) if is_gpu(device) else None
+
+
 def has_bfloat16(device: torch.device) -> bool:
     """Whether the hardware multiplies in bfloat16, rather than emulating it."""
     if is_gpu(device):

@@ -13,6 +13,7 @@ from torchtitan_mini.errors import UserError, refuse
 from torchtitan_mini.model.flavors import ModelShape, model_shape
 from torchtitan_mini.parallel.layout import Layout, resolve_layout, split_problems
 from torchtitan_mini.parallel.stages import Stages, plan_stages
+from torchtitan_mini.parallel.support import float8_shape_problems, setting_problems
 from torchtitan_mini.paths import user_path
 
 T = TypeVar("T")
@@ -73,13 +74,15 @@ def resolve_parts(
     config: Config, world_size: int, tokenizer_vocab_size: int, problems: list[str]
 ) -> tuple[Layout | None, ModelShape | None]:
     """What can be resolved despite the problems, so that further checks can add theirs."""
-    problems += config_problems(config)
+    problems += [*config_problems(config), *setting_problems(config)]
     layout = attempt(problems, resolve_layout, config.parallelism, world_size)
     shape = attempt(problems, model_shape, config.model, tokenizer_vocab_size)
     if shape:
         problems += split_problems(config.parallelism, shape, config.training.seq_len)
         if config.parallelism.pipeline_parallel_degree > 1:
             attempt(problems, plan_stages, config, shape)
+    if layout and shape:
+        problems += float8_shape_problems(config, shape, layout)
     if layout:
         problems += _batch_problems(config, layout)
     return layout, shape

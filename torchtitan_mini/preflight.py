@@ -28,6 +28,7 @@ from torchtitan_mini.model.flavors import ModelShape, written_shape
 from torchtitan_mini.model.llama import meta_llama
 from torchtitan_mini.optim.factory import import_factory
 from torchtitan_mini.optim.groups import assign_groups
+from torchtitan_mini.parallel import support
 from torchtitan_mini.parallel.layout import resolve_layout
 from torchtitan_mini.paths import user_path
 from torchtitan_mini.plan import (
@@ -181,6 +182,8 @@ def _optimizer_problems(config: OptimizerConfig, shape: ModelShape) -> list[str]
 
 def _machine_problems(config: Config, device: torch.device, ranks_on_node: int) -> Iterator[str]:
     yield from compile_problems(config.compile, device)
+    yield from support.card_problems(config, devices.capability(device))
+    yield from support.machine_problems(config, ranks_on_node)
     if 0 < devices.gpu_count() < ranks_on_node:
         yield f"NGPU: is {ranks_on_node}, but this node shows {devices.gpu_count()} GPUs"
     if config.profiling.enable_memory_snapshot and not devices.is_gpu(device):

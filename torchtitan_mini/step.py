@@ -81,7 +81,7 @@ class TrainStep:
         # Every loss is a sum, divided once by the global count: a mean of means would weigh tokens unequally.
         divisor = targets.clamp(min=1).float()
         loss_share = torch.zeros_like(divisor)
-        with devices.attention_kernels(model.device):
+        with devices.attention_kernels(model.device), model.around_passes(model.module):
             for number, (inputs, labels) in enumerate(micro_batches, start=1):
                 loss_share += self.passes.backward(inputs, labels, divisor, is_last=number == len(micro_batches))
         return loss_share / degree(model.mesh, "tensor"), targets

@@ -41,7 +41,7 @@ FLOAT8_KEYS = "enable_fsdp_float8_all_gather precompute_float8_dynamic_scale_for
 LOADER_KEYS = "num_workers persistent_workers pin_memory prefetch_factor"
 BALANCED = "stages are balanced by cost, unless parallelism.module_fqns_per_model_part gives them"
 NO_EXPERTS = "there are no experts"
-NO_QUANTIZING = "no layer is quantized"
+NO_QUANTIZING = "there are no MX layers"
 ALWAYS_WHOLE = "every checkpoint is whole and in float32, and `torchtitan-mini export` writes the weights alone"
 
 ALIASES: dict[str, Alias | Idle | Lacking] = {
@@ -73,7 +73,7 @@ ALIASES: dict[str, Alias | Idle | Lacking] = {
     "job.custom_config_module": Lacking("config plug-ins", ""),
     "experimental.custom_import": Lacking("config plug-ins", ""),
     "experimental.custom_args_module": Lacking("config plug-ins", ""),
-    "training.fp8_linear": Lacking("float8", ""),
+    "training.fp8_linear": Lacking("this spelling (use `--model.converters float8`)", ""),
     "training.dtype": Lacking("master weights below float32", "float32"),
     "training.gc_debug": Lacking("garbage collection debugging"),
     "parallelism.expert_parallel_degree": Lacking("experts", 1),
@@ -119,8 +119,8 @@ ALIASES: dict[str, Alias | Idle | Lacking] = {
     **_idle("parallelism", "expert_parallel_comm_backend pipeline_parallel_expert_parallel_overlap", NO_EXPERTS),
     **_idle("debug", "moe_force_load_balance", NO_EXPERTS),
     **_idle("quantize.grouped_mm", "float8.fqns mx.recipe_name mx.fqns", NO_EXPERTS),
-    **_idle("model", "print_after_conversion", NO_QUANTIZING),
-    **_idle("float8", "force_recompute_fp8_weight_in_bwd", NO_QUANTIZING),
+    **_idle("model", "print_after_conversion", "the log counts the float8 layers"),
+    **_idle("float8", "force_recompute_fp8_weight_in_bwd", "torchao no longer reads it"),
     **_idle("mx", "use_fp8_dim1_cast_triton_kernel recipe_name filter_fqns", NO_QUANTIZING),
     **_idle("quantize.linear.mx", "mxfp8_dim1_cast_kernel_choice recipe_name filter_fqns", NO_QUANTIZING),
     **_idle("memory_estimation", "disable_fake_mode", "a run makes no memory estimate"),

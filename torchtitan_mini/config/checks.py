@@ -10,12 +10,6 @@ BUILT_IN_OPTIMIZERS = ("AdamW", "Adam", "Muon")
 ADAM_KEYS = ("beta1", "beta2", "eps", "implementation", "tensor_lr")
 SAVING_KEYS = ("folder", "interval", "keep_", "async_mode", "exclude_from_loading")
 
-# Prefixes of the keys whose features this version lacks.
-UNSUPPORTED = (
-    "model.converters",
-    "parallelism.enable_async_tensor_parallel",
-)
-
 # A key, the value that it must have, and the prefixes of the keys that are idle otherwise.
 SWITCHES = (
     ("compile.enable", True, ("compile.",)),
@@ -29,9 +23,6 @@ SWITCHES = (
 
 
 def config_problems(config: Config) -> Iterator[str]:
-    for name, value in changed_keys(config).items():
-        if name.startswith(UNSUPPORTED):
-            yield f"{name}: this version does not support {value!r}. Leave the key out"
     yield from optimizer_problems(config.optimizer)
     if config.optimizer.early_step_in_backward and config.training.max_norm > 0:
         yield (
@@ -80,7 +71,7 @@ def idle_keys(config: Config) -> Iterator[str]:
         yield f"No effect while parallelism.pipeline_parallel_degree is 1: {', '.join(of_pipeline)}"
     elif config.parallelism.module_fqns_per_model_part and (idle := [name for name in of_pipeline if "layers" in name]):
         yield f"No effect while parallelism.module_fqns_per_model_part is set: {', '.join(idle)}"
-    if idle := [name for name in changed if name.startswith("quantize.")]:
+    if not config.model.converters and (idle := [name for name in changed if name.startswith("quantize.")]):
         yield f"No effect while model.converters is empty: {', '.join(idle)}"
     profiling = config.profiling
     if "profiling.profile_freq" in changed and not (profiling.enable_profiling or profiling.enable_memory_snapshot):

@@ -67,7 +67,7 @@ class ModelConfig(Section):
     context_length: PositiveInt | None = None
     """The context that an export states, if above training.seq_len. Unset: that of the initial weights."""
     converters: list[str] = []
-    """torchtitan's switch for float8 and other quantized layers, which this version lacks."""
+    """float8 makes the blocks multiply in float8, as [quantize.linear.float8] says. It needs torchao."""
 
 
 class ParamGroup(Section):
@@ -202,7 +202,7 @@ class ParallelismConfig(Section):
     fsdp_reshard_after_forward: Literal["default", "always", "never"] = "default"
     """Free gathered weights after the forward pass. default: unless tied, on one shard, or in a pipeline."""
     enable_async_tensor_parallel: bool = False
-    """Overlap tensor-parallel communication with matrix products."""
+    """Overlap tensor-parallel communication with matrix products. It needs CUDA and a compiled model."""
 
 
 class CompileConfig(Section):
@@ -313,11 +313,11 @@ class Float8Config(Section):
     enable_fsdp_float8_all_gather: bool = False
     """Gather weights in float8."""
     precompute_float8_dynamic_scale_for_fsdp: bool = False
-    """Compute all weights' scales in one collective."""
-    recipe_name: Text | None = None
-    """The scaling recipe."""
+    """Compute all weights' scales for that at once, in each step."""
+    recipe_name: Literal["tensorwise", "rowwise", "rowwise_with_gw_hp"] | None = None
+    """One scale a tensor (unset), one a row, or that with the weights' gradients in the compute dtype."""
     filter_fqns: list[str] = []
-    """Layers to leave out."""
+    """Leave out each layer whose name contains one of these."""
     emulate: bool = False
     """Emulate float8 on a device without it."""
 

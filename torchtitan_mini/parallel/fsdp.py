@@ -1,6 +1,7 @@
 """FSDP2. Every layout goes through it, one rank included, so that all get the same mixed precision."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -24,6 +25,8 @@ class ShardedModel:
     compute_dtype: torch.dtype
     pipeline: Passes | None = None
     """In a pipeline, `module` has only this rank's stages, and this runs them."""
+    around_passes: Callable[[nn.Module], AbstractContextManager[object]] = nullcontext
+    """Entered with `module` once a step, around its forward and backward passes."""
 
 
 def apply_fsdp(

@@ -11,7 +11,9 @@ from torch.distributed.tensor import DTensor
 def local(tensor: Tensor) -> Tensor:
     """This rank's part. It shares the storage, and is outside autograd."""
     with torch.no_grad():
-        return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
+        part = tensor.to_local() if isinstance(tensor, DTensor) else tensor
+    # torchao wraps a weight that is gathered in float8.
+    return getattr(part, "_tensor", part).detach()
 
 
 def shard_box(tensor: Tensor, rank: int) -> tuple[slice, ...]:
