@@ -105,6 +105,18 @@ def test_a_node_that_stays_alone_says_so(job, node):
     assert statuses == [1] and "The 2 nodes did not meet" in output and len(output.splitlines()) == 2
 
 
+@pytest.mark.slow
+def test_ctrl_c_ends_a_node_that_waits_for_node_0(job):
+    environment = os.environ | {"NNODES": "2", "NODE_RANK": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    with subprocess.Popen([ROOT / "run_llama_train.sh", *flags(job)], env=environment, stdout=subprocess.PIPE) as node:
+        try:
+            assert b"is waiting for the others" in node.stdout.readline()
+            node.send_signal(signal.SIGINT)
+            assert node.wait(60) == -signal.SIGINT
+        finally:
+            node.kill()
+
+
 def on_nodes(settings, second=None, caches=None, faults=()):
     """Without launchers. `second` is what node 1 has otherwise. Gives each node's status, or its refusal."""
     argvs = [flags(settings), flags(settings | (second or {}))]

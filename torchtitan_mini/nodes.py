@@ -1,6 +1,7 @@
 """The launchers of a job, one on each node. They meet, and hear of a failure, in the store that torchrun then uses."""
 
 import logging
+import signal
 import time
 from contextlib import suppress
 from dataclasses import dataclass
@@ -31,14 +32,15 @@ class Nodes:
         return [f"--nnodes={self.count}", f"--node-rank={self.own}", *master]
 
     def meet(self, seconds: int) -> None:
-        log.info(f"Node {self.own} of {self.count} is waiting for the others at {self.address}:{self.port}")
         deadline, limit = time.monotonic() + seconds, timedelta(seconds=seconds)
+        # While the store connects, no handler written in Python runs, so Ctrl-C would go unheard.
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        log.info(f"Node {self.own} of {self.count} is waiting for the others at {self.address}:{self.port}")
         try:
             self._store = store = TCPStore(self.address, self.port, None, self.own == 0, limit, multi_tenant=True)
             store.add(ARRIVED, 1)
             if store.add(f"{ARRIVED}/{self.own}", 1) > 1:
                 raise UserError(f"NODE_RANK: another node at {self.address}:{self.port} is number {self.own} too")
-            # The store's own wait would be deaf to Ctrl-C.
             while (arrived := store.add(ARRIVED, 0)) < self.count:
                 if time.monotonic() > deadline:
                     raise self.unmet(f"only {arrived} came")
