@@ -9,6 +9,7 @@ from torch.distributed import pipelining
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
+from torchtitan_mini.internals.pipelining import MendedStage
 from torchtitan_mini.model.llama import Llama
 from torchtitan_mini.parallel.passes import reshard
 from torchtitan_mini.parallel.stages import Stages
@@ -53,17 +54,6 @@ def _keep_only(model: Llama, indices: list[int], stages: Stages) -> None:
             model.register_module(name, None)
 
 
-class _Runner(pipelining.PipelineStage):
-    """Between two stages on one rank, as in ZBV, torch's `eval` hands on gradients that do not exist."""
-
-    def get_local_bwd_output(self, mb_index: int) -> Any:
-        return super().get_local_bwd_output(mb_index) if self.has_backward else None
-
-    def set_local_bwd_input(self, next_stage_bwd_outputs: Any, mb_index: int) -> None:
-        if self.has_backward:
-            super().set_local_bwd_input(next_stage_bwd_outputs, mb_index)
-
-
 class PipelinedPasses:
     """`tokens` and `stream` show the form of one micro-batch, so that torch need not run a pass to learn it."""
 
@@ -72,7 +62,8 @@ class PipelinedPasses:
         forms = [tokens, *[stream.requires_grad_()] * (number - 1), torch.zeros((), requires_grad=True)]
         group = mesh.get_group("pipeline")
         own = [
-            _Runner(m, m.index, number, stream.device, forms[m.index], forms[m.index + 1], group=group) for m in modules
+            MendedStage(m, m.index, number, stream.device, forms[m.index], forms[m.index + 1], group=group)
+            for m in modules
         ]
         # Left to itself, a schedule would also divide the gradients by its number of micro-batches.
         self._schedule: Any = getattr(pipelining, f"Schedule{stages.schedule}")(

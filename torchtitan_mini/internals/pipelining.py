@@ -1,0 +1,37 @@
+"""torch's pipeline stage, with three faults of the zero-bubble schedules mended."""
+
+from typing import Any
+
+import torch.distributed as dist
+from torch.distributed.pipelining import PipelineStage
+
+
+class MendedStage(PipelineStage):
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self._graphs: dict[int, Any] = {}
+
+    # Between two stages on one rank, as in ZBV, `eval` hands on gradients that do not exist.
+    def get_local_bwd_output(self, mb_index: int) -> Any:
+        return super().get_local_bwd_output(mb_index) if self.has_backward else None
+
+    def set_local_bwd_input(self, next_stage_bwd_outputs: Any, mb_index: int) -> None:
+        if self.has_backward:
+            super().set_local_bwd_input(next_stage_bwd_outputs, mb_index)
+
+    # torch 2.11 also has such stages greet each other, and gloo cannot send to its own rank.
+    def _get_init_p2p_neighbors_ops(self) -> list[dist.P2POp]:
+        return [message for message in super()._get_init_p2p_neighbors_ops() if message.peer != dist.get_rank()]
+
+    # torch 2.11 frees an autograd.Function, such as the loss, between the two halves of its backward pass.
+    def backward_one_chunk(
+        self, bwd_chunk_id: int, loss: Any = None, full_backward: bool = True, last_backward: bool = False
+    ) -> None:
+        if self.has_backward and not full_backward:
+            (result,), _ = self.fwd_cache[bwd_chunk_id]
+            self._graphs[bwd_chunk_id] = (result if loss is None else loss).grad_fn
+        super().backward_one_chunk(bwd_chunk_id, loss, full_backward, last_backward)
+
+    def backward_weight_one_chunk(self, bwd_chunk_id: int, last_backward: bool = False) -> None:
+        super().backward_weight_one_chunk(bwd_chunk_id, last_backward)
+        self._graphs.pop(bwd_chunk_id, None)
