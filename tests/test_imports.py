@@ -10,7 +10,7 @@ ORDER = """
     __main__ cli commands launcher nodes worker trainer
     agreement startup validation signals lock console
     checkpoint.saver checkpoint.loading preflight convert.hf_export convert.stored checkpoint.initial convert checkpoint
-    build fit plan metrics step optim parallel model data compiler device config paths errors __init__
+    build fit plan metrics step optim parallel model data compiler device internals config paths errors __init__
 """.split()  # noqa: SIM905
 
 

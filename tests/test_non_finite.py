@@ -20,7 +20,6 @@ from ranks import on_ranks
 from sharded import builder
 
 from torchtitan_mini.errors import UserError
-from torchtitan_mini.step import TrainStep
 
 EVERY_STEP = {"checkpoint.interval": 1}
 
@@ -57,7 +56,7 @@ def test_several_in_a_row_end_the_run_and_keep_the_last_good_checkpoint(tmp_path
 def backward_pass_gives_nan_in_step(at):
     def poison(step, number):
         if number == at:
-            step._summed_loss = lambda *batch: TrainStep._summed_loss(step, *batch) * torch.nan
+            step.model.module.register_forward_hook(lambda module, batch, loss: loss * torch.nan)
 
     return before_each_step(poison)
 

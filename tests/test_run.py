@@ -78,7 +78,7 @@ def test_tensorboard_traces_and_the_start_of_the_log(tiny_run):
     log, folder = train(tiny_run | settings, ranks=2), tiny_run["job.dump_folder"]
     for words in [
         "31,968 parameters",
-        "replicate 1 x shard 2 x tensor 1",
+        "pipeline 1 x replicate 1 x shard 2 x context 1 x tensor 1",
         "local 2 x data-parallel 2 x accumulation 2 = 8 sequences",
         "AdamW (fused, tensor rate)",
         "No effect while compile.enable is false: compile.backend",

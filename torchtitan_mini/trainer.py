@@ -82,7 +82,7 @@ class _Run:
         self.data = stack.enter_context(closing(job.training_data(data_rank(self.model.mesh))))
         self.held_out = job.validation_data(data_rank(self.model.mesh))
         self.has_validated = False
-        for line in self.data.describe():
+        for line in [*self.data.describe(), *(self.held_out.describe() if self.held_out else [])]:
             log.info(line)
         if job.checkpoint and self.data.state()["position"] == 0:
             log.info("The data starts afresh (checkpoint.exclude_from_loading)")
