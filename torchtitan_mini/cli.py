@@ -9,6 +9,7 @@ from torchtitan_mini.errors import UserError
 
 COMMANDS = {
     "train": "train a model, as run_llama_train.sh does",
+    "plan": "say whether a job fits a cluster, and find layouts that do",
     "tokenize": "turn text into token files ahead of a run",
     "train-tokenizer": "train a SentencePiece tokenizer on your own text",
     "export": "write a checkpoint as a Hugging Face model folder",

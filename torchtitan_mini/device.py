@@ -32,6 +32,31 @@ PEAK_TFLOPS = {
 
 
 @dataclass(frozen=True)
+class Card:
+    """A device to plan for, which this machine need not have."""
+
+    name: str
+    memory: float
+    capability: tuple[int, int] | None
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.capability is not None
+
+
+# About what CUDA reports as the whole memory, which is less than the name on the box.
+CARDS = [
+    Card("A100-40GB", 39 * GIB, (8, 0)),
+    Card("A100", 79 * GIB, (8, 0)),
+    Card("H100", 79 * GIB, (9, 0)),
+    Card("H200", 139 * GIB, (9, 0)),
+    Card("B200", 178 * GIB, (10, 0)),
+    Card("L40S", 44 * GIB, (8, 9)),
+    Card("RTX-4090", 23 * GIB, (8, 9)),
+]
+
+
+@dataclass(frozen=True)
 class MemoryPeaks:
     active: int
     reserved: int

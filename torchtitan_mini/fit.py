@@ -10,11 +10,11 @@ from torchtitan_mini.model.size import parameter_count
 from torchtitan_mini.plan import Plan
 
 
-def state_bytes(plan: Plan) -> int:
+def state_bytes(plan: Plan, with_gradients: bool = True) -> int:
     """A lower bound, for one copy of the model."""
     llama, optimizer = meta_llama(plan.shape), plan.config.optimizer
     weights = parameter_count(llama)
-    gradients = 0 if optimizer.early_step_in_backward else weights
+    gradients = weights if with_gradients and not optimizer.early_step_in_backward else 0
     matrices = sum(parameter.numel() for parameter in llama.layers.parameters() if parameter.ndim == 2)
     moments = {"Adam": 2 * weights, "AdamW": 2 * weights, "Muon": 2 * weights - matrices}.get(optimizer.name, 0)
     return 4 * (weights + gradients + moments)
@@ -24,7 +24,7 @@ def require_fit(plan: Plan, ranks_on_node: int) -> None:
     if not plan.config.job.check_memory:
         return
     device, total = devices.local_device(), state_bytes(plan)
-    a_rank = total / (plan.layout.shard * plan.layout.tensor)
+    a_rank = total / (plan.layout.world_size // plan.layout.replicate)
     if devices.is_gpu(device) and not plan.config.training.enable_cpu_offload:
         needed, there, place = a_rank, devices.total_memory(device), f"each {devices.name(device)}"
         remedy = f"Shard it over at least {math.ceil(total / there)} such GPUs, set training.enable_cpu_offload"
@@ -36,5 +36,6 @@ def require_fit(plan: Plan, ranks_on_node: int) -> None:
         raise UserError(
             f"The model does not fit: its weights, gradients and optimizer state need {needed / GIB:,.1f} GiB of "
             f"{place}, before any activations, and there is {there / GIB:,.1f} GiB. {remedy}, or choose a smaller "
-            "model.flavor or model.n_layers. To try anyway, set job.check_memory = false"
+            "model.flavor or model.n_layers. `torchtitan-mini plan --search` finds the layouts that fit a cluster. "
+            "To try anyway, set job.check_memory = false"
         )

@@ -36,6 +36,8 @@ def initialize(model: Llama, seed: int, shard_of: Callable[[Tensor], Shard] = wh
         elif isinstance(owner, nn.RMSNorm | nn.LayerNorm):
             values.fill_(1)
         elif parameter.ndim == 2:
+            if values.untyped_storage().device.type == "meta":
+                continue  # The planner's tensors have no values to set.
             # GPT-2's rule: what all blocks add to the residual stream stays the same size at any depth.
             std = STD / math.sqrt(2 * model.shape.n_layers) if name.endswith(RESIDUAL_WRITERS) else STD
             values.copy_(torch.from_numpy(draw_normal(seed, name, parameter.shape[1], *box)).mul_(std))

@@ -1,0 +1,209 @@
+"""How near `torchtitan-mini plan` comes to real runs, and how long it takes.
+
+python benchmarks/planning.py [accuracy] [timings] [presets] [published] [allocator] [--tiny]
+"""
+
+import argparse
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from unittest.mock import patch
+
+import torch
+import torch.distributed as dist
+from common import ROOT, flags, header, plan_from, random_batch, row
+
+from torchtitan_mini import device as devices
+from torchtitan_mini.build import build
+from torchtitan_mini.device import GIB, Card
+from torchtitan_mini.model.loss import ChunkedLoss
+from torchtitan_mini.planner.estimate import estimate
+from torchtitan_mini.planner.fake import fake_group
+
+MIB = 2**20
+CPU = Card("CPU", float("inf"), None)
+SHAPE = {
+    "model.dim": 256,
+    "model.n_layers": 6,
+    "model.n_heads": 8,
+    "model.n_kv_heads": 4,
+    "model.vocab_size": 4096,
+    "training.seq_len": 256,
+    "training.local_batch_size": 4,
+}
+TINY = SHAPE | {"model.dim": 64, "model.n_layers": 2, "model.vocab_size": 512, "training.seq_len": 64}
+
+FULL = {"activation_checkpoint.mode": "full"}
+PER_OP = {"activation_checkpoint.mode": "selective", "activation_checkpoint.selective_ac_option": "op"}
+SECOND = {"activation_checkpoint.mode": "selective"}
+TENSOR, CONTEXT = {"parallelism.tensor_parallel_degree": 2}, {"parallelism.context_parallel_degree": 2}
+PIPELINE, SCHEDULE = {"parallelism.pipeline_parallel_degree": 2}, "parallelism.pipeline_parallel_schedule"
+# So few tokens that the peak is in the backward pass or the update.
+SHORT = {"training.seq_len": 32, "training.local_batch_size": 1}
+CASES = {
+    "One rank": (1, {}),
+    "One rank, bfloat16, per-op recompute": (1, PER_OP | {"training.mixed_precision_param": "bfloat16"}),
+    "One rank, tied, accumulation 3": (1, {"model.tie_embeddings": True, "training.global_batch_size": 12}),
+    "One rank, short, foreach": (1, SHORT | {"optimizer.implementation": "foreach"}),
+    "One rank, short, update in backward": (
+        1,
+        SHORT | {"optimizer.early_step_in_backward": True, "training.max_norm": 0},
+    ),
+    "One rank, torch.optim:RMSprop, masking": (
+        1,
+        {"optimizer.name": "torch.optim:RMSprop", "model.document_masking": True},
+    ),
+    "FSDP 2, full recompute": (2, FULL),
+    "FSDP 2, short, Muon": (2, SHORT | {"optimizer.name": "Muon"}),
+    "TP 2, every 2nd layer": (2, TENSOR | SECOND),
+    "Context 2, per-op recompute": (2, CONTEXT | PER_OP),
+    "Pipeline 2, 1F1B": (2, PIPELINE),
+    "Pipeline 2, GPipe, full recompute": (2, PIPELINE | FULL | {SCHEDULE: "GPipe"}),
+    "Pipeline 2, ZBVZeroBubble": (2, PIPELINE | {SCHEDULE: "ZBVZeroBubble"}),
+    "HSDP 2 x 2, accumulation 2": (
+        4,
+        {"parallelism.data_parallel_replicate_degree": 2, "training.global_batch_size": 32},
+    ),
+    "FSDP 2 x TP 2, per-op recompute": (4, TENSOR | PER_OP),
+    "Pipeline 2 x FSDP 2, Interleaved1F1B": (4, PIPELINE | {SCHEDULE: "Interleaved1F1B"}),
+}
+
+
+def measured_peak(settings: dict) -> int:
+    """This rank's most bytes of tensors from the build to the end of step 2, by the device's own allocator."""
+    plan, device = plan_from(settings, dist.get_world_size()), devices.local_device()
+    cpu = torch.profiler.ProfilerActivity.CPU
+    with torch.profiler.profile(activities=[cpu], profile_memory=not devices.is_gpu(device)) as profile:
+        step = build(plan, device)
+        for number in (1, 2):
+            step(number, random_batch(plan, device) * plan.accumulation)
+    if devices.is_gpu(device):
+        return devices.memory_peaks(device).active
+    with tempfile.TemporaryDirectory() as folder:
+        profile.export_chrome_trace(f"{folder}/trace.json")
+        events = json.loads(Path(folder, "trace.json").read_text())["traceEvents"]
+    changes = [(e["ts"], e["args"]["Addr"], max(e["args"]["Bytes"], 0)) for e in events if e["name"] == "[memory]"]
+    # gloo frees its staging copies on its own threads, which the profiler does not see. They end with the collective.
+    for call in (event for event in events if event["name"].startswith("c10d::")):
+        end = call["ts"] + call["dur"]
+        changes += [(end, address, 0) for at, address, size in changes if size and call["ts"] <= at <= end]
+    live, total, peak = {}, 0, 0
+    for _, address, size in sorted(changes, key=lambda change: change[0]):
+        total += size - live.get(address, 0)
+        live[address] = size
+        peak = max(peak, total)
+    return peak
+
+
+def _measure_on_rank(rank: int, ranks: int, folder: str, cases: list[dict]) -> None:
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=ranks)
+    Path(folder, f"{rank}.json").write_text(json.dumps([measured_peak(settings) for settings in cases]))
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+def accuracy(options: argparse.Namespace) -> None:
+    """Real runs on gloo ranks."""
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # For the ranks, which are new processes.
+    header("Run", "Measured MiB", "Planned MiB", "Error")
+    for ranks in sorted({ranks for ranks, _ in CASES.values()}):
+        cases = {name: SHAPE | case for name, (count, case) in CASES.items() if count == ranks}
+        with tempfile.TemporaryDirectory() as folder:
+            torch.multiprocessing.spawn(_measure_on_rank, (ranks, folder, list(cases.values())), nprocs=ranks)
+            peaks = [json.loads(Path(folder, f"{rank}.json").read_text()) for rank in range(ranks)]
+        for (name, settings), *measured in zip(cases.items(), *peaks, strict=True):
+            planned = estimate(plan_from(settings, ranks), CPU, whole=True).peak
+            row(name, f"{max(measured) / MIB:.1f}", f"{planned / MIB:.1f}", f"{planned / max(measured) - 1:+.1%}")
+
+
+def allocator(options: argparse.Namespace) -> None:
+    """`plan` beside the allocator, for rank 0 under a fake process group."""
+    device = devices.local_device()
+    card = devices.CARDS[0] if devices.is_gpu(device) else CPU
+    header("Preset", "GPUs", "Compiled", "Planned GiB", "Tensors GiB", "Error", "Reserved GiB")
+    for preset, gpus in [("llama3_1b", 1), ("llama3_8b", 8), ("llama3_70b", 64)][-1 if options.tiny else 0 :]:
+        for compiled in [False] if options.tiny else [False, True]:
+            settings = {"job.config_file": preset, "compile.enable": compiled}
+            settings |= TINY | {"model.n_kv_heads": 8, "model.dim": 512} if options.tiny else {}
+            planned = estimate(plan_from(settings, gpus), card, whole=True).peak
+            with torch.multiprocessing.get_context("spawn").Pool(1) as pool:
+                tensors, reserved = pool.apply(_measure_alone, (settings, gpus))
+            sizes = [f"{size / GIB:.3f}" for size in (planned, tensors)]
+            row(preset, gpus, compiled, *sizes, f"{planned / tensors - 1:+.1%}", f"{reserved / GIB:.2f}")
+
+
+def _measure_alone(settings: dict, gpus: int) -> tuple[int, int]:
+    """In a process of its own, whose allocator starts empty and is set up as the launcher would."""
+    os.environ.update(devices.process_environment(1))
+    devices.activate(devices.local_device())
+    with fake_group(0, gpus):
+        tensors = measured_peak(settings)
+    # The allocator keeps what it has reserved, so that peak outlasts the reading above.
+    return tensors, devices.memory_peaks(devices.local_device()).reserved
+
+
+def run_plan(preset: str, gpus: int, *more: str) -> tuple[dict, float, float]:
+    """The answer for cards of 80 GB, the seconds, and the process's peak in GiB."""
+    command = [sys.executable, "-m", "torchtitan_mini", "plan", "--json", "--card=H100", f"--gpus={gpus}", *more]
+    start = time.perf_counter()
+    with subprocess.Popen([*command, *flags({"job.config_file": preset})], cwd=ROOT, stdout=subprocess.PIPE) as process:
+        output, (_, _, usage) = process.stdout.read(), os.wait4(process.pid, 0)
+    return json.loads(output), time.perf_counter() - start, usage.ru_maxrss * 1024 / GIB
+
+
+def timings(options: argparse.Namespace) -> None:
+    """The whole command, from its start."""
+    header("Preset", "GPUs", "Flags", "Seconds", "Process GiB")
+    for preset, gpus, *more in [("llama3_8b", 8), ("llama3_405b", 8192), ("llama3_70b", 64, "--search")]:
+        _, seconds, memory = run_plan(preset, gpus, *more)
+        row(preset, f"{gpus:,}", " ".join(more), f"{seconds:.1f}", f"{memory:.2f}")
+
+
+def named_hardware() -> dict[str, int]:
+    """The presets whose first line names a number of GPUs."""
+    headers = {path.stem: path.read_text().splitlines()[0] for path in sorted(ROOT.glob("train_configs/*.toml"))}
+    matches = {name: re.search(r"for (\d+) \w+ of 80 GB", line) for name, line in headers.items()}
+    return {name: int(match[1]) for name, match in matches.items() if match}
+
+
+def presets(options: argparse.Namespace) -> None:
+    """Each preset on the hardware that it names."""
+    header("Preset", "GPUs of 80 GB", "Peak GiB", "Fits")
+    for preset, gpus in named_hardware().items():
+        answer, _, _ = run_plan(preset, gpus)
+        row(preset, gpus, f"{answer['peak_gib']:.1f}", "yes" if answer["fits"] else "no")
+
+
+def published(options: argparse.Namespace) -> None:
+    """The 8B on 8 GPUs, as it is and with torchtitan's way to the loss."""
+
+    def whole_logits(_: ChunkedLoss, hidden: torch.Tensor, weight: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        # The copy stands for a head that stays gathered for the backward pass.
+        logits = (hidden @ weight.clone().T).float()
+        return torch.nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="sum")
+
+    plan = plan_from({"job.config_file": "llama3_8b"}, 8)
+    header("Loss", "Peak GiB")
+    for name, loss in {"In chunks": ChunkedLoss.__call__, "On whole float32 logits": whole_logits}.items():
+        with patch.object(ChunkedLoss, "__call__", loss):
+            row(name, f"{estimate(plan, devices.CARDS[0], whole=True).peak / GIB:.2f}")
+
+
+PARTS = {part.__name__: part for part in (accuracy, timings, presets, published, allocator)}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", help="default: all but allocator, which is for a GPU")
+    parser.add_argument("--tiny", action="store_true", help="shrink the models of allocator, so that it runs on a CPU")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.parts) - PARTS.keys():
+        parser.error(f"there is no part {', '.join(unknown)}")
+    for name in arguments.parts or ["accuracy", "timings", "presets", "published"]:
+        print(f"\n## {name}, torch {torch.__version__}\n", flush=True)
+        PARTS[name](arguments)

@@ -1,0 +1,146 @@
+"""A rank without memory or peers. All that the planner needs of torch's private API is in this file."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest.mock import patch
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, UntypedStorage
+
+# Fake tensors, dispatch modes and the fake process group have no public names.
+from torch._subclasses.fake_tensor import (
+    DynamicOutputShapeException,
+    FakeTensor,
+    FakeTensorMode,
+    UnsupportedOperatorException,
+)
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.debug import _clear_sharding_prop_cache
+from torch.testing._internal.distributed.fake_pg import FakeStore
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from torchtitan_mini.errors import UserError
+from torchtitan_mini.planner.ledger import COMMUNICATION, GRADIENTS, OPTIMIZER, Ledger
+
+CPU = torch.device("cpu")
+aten, profiler = torch.ops.aten, torch.ops.profiler
+# The forms of results, by operator and arguments.
+_known: dict[Any, tuple[type, list[Any]]] = {}
+
+
+@contextmanager
+def fake_group(rank: int, world_size: int) -> Iterator[None]:
+    """A process group whose collectives move nothing."""
+    dist.init_process_group("fake", rank=rank, world_size=world_size, store=FakeStore())
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
+        # DTensor's cached results hold meshes, which may equal the next group's and yet name other subgroups.
+        _clear_sharding_prop_cache()
+
+
+@contextmanager
+def fake_tensors(ledger: Ledger) -> Iterator[None]:
+    """Inside, new tensors have no values, and `ledger` gets their sizes.
+
+    Literals and ranges stay real, for a mesh's table of ranks. Unlike under torch's own mode, DTensor and the
+    collectives do not take this for a compiler's trace, and so do what they do in a run.
+    """
+    resize = UntypedStorage.resize_
+
+    def resize_and_record(storage: UntypedStorage, size: int) -> None:
+        resize(storage, size)
+        ledger.resized(storage)
+
+    # FSDP frees and refills gathered weights through this method, which no dispatch mode sees.
+    with patch.object(UntypedStorage, "resize_", resize_and_record), _Faking(ledger):
+        yield
+
+
+class _Faking(TorchDispatchMode):
+    def __init__(self, ledger: Ledger) -> None:
+        super().__init__()
+        self.ledger, self.fake = ledger, FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if op is torch.ops.prim.device.default:
+            return args[0].fake_device
+        if op is profiler._record_function_enter_new.default:
+            self.ledger.enter(args[0])
+        elif op.overloadpacket is profiler._record_function_exit:
+            self.ledger.leave()
+        elif op is torch.ops.fsdp.chunk_cat.default:
+            self.ledger.label(args[0], GRADIENTS)
+            self.ledger.label([kwargs["out"]], COMMUNICATION)
+        elif op is torch.ops.c10d.recv_.default:
+            self.ledger.label(args[0], COMMUNICATION)
+        if not op._schema.returns and (FakeTensor in types or DTensor in types):
+            return None  # It could only change values.
+        if any(kind not in (Tensor, torch.nn.Parameter, FakeTensor) for kind in types):
+            return NotImplemented  # A wrapper such as DTensor comes back with its local tensors.
+        is_fake = FakeTensor in types or (kwargs.get("device") == CPU and op.overloadpacket is not aten.arange)
+        # DTensor finds a result's shape under a fake mode of its own, on whole tensors that no rank ever holds.
+        if not is_fake or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE):
+            return op(*args, **kwargs)
+        if op is aten._local_scalar_dense.default:
+            # Read are an optimizer's step count, a pipeline's vote for static shapes, and the flag to skip an update.
+            return int(self.ledger.kind == OPTIMIZER or not args[0].is_floating_point())
+        if op.name() in ("_c10d_functional::wait_tensor", "_c10d_functional::_wrap_tensor_autograd"):
+            op = aten.alias.default  # Their fake kernels would make a copy.
+        result = self._run(op, args, kwargs)
+        for tensor in _listed(result):
+            if isinstance(tensor, FakeTensor):
+                self.ledger.add(tensor.untyped_storage())
+        return result
+
+    def _run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Blocks repeat their operators, and this memory of results is several times quicker than torch's own."""
+        inputs: list[Tensor] = []
+        may_reshape = torch.Tag.inplace_view in op.tags or "out" in kwargs
+        is_plain = op.namespace in ("aten", "_c10d_functional") and not may_reshape
+        key = (op, _describe([args, *kwargs.items()], inputs)) if is_plain else None
+        if key in _known:
+            kind, forms = _known[key]
+            results = [inputs[form] if isinstance(form, int) else self._make(inputs, *form) for form in forms]
+            return results[0] if kind is FakeTensor else kind(results)
+        try:
+            with self.fake:
+                result = op(*args, **kwargs)
+        except (DynamicOutputShapeException, UnsupportedOperatorException):
+            raise UserError(
+                f"Cannot plan this model or optimizer: the size of {op} is not known without values"
+            ) from None
+        if key and all(getattr(tensor, "fake_device", None) == CPU for tensor in _listed(result)):
+            _known[key] = type(result), [_form(tensor, inputs) for tensor in _listed(result)]
+        return result
+
+    def _make(self, inputs: list[Tensor], base: int | None, size: int, dtype: torch.dtype, *view: Any) -> Tensor:
+        storage = UntypedStorage(size, device="meta") if base is None else inputs[base].untyped_storage()
+        return FakeTensor(self.fake, torch.empty(0, dtype=dtype, device="meta").set_(storage, *view), CPU)
+
+
+def _listed(result: Any) -> Any:
+    return result if isinstance(result, list | tuple) else [result]
+
+
+def _describe(value: Any, tensors: list[Tensor]) -> Any:
+    """All that decides the form of an operator's result. Gathers the `tensors` on the way."""
+    if isinstance(value, list | tuple):
+        return tuple([_describe(inner, tensors) for inner in value])
+    if isinstance(value, Tensor):
+        tensors.append(value)
+        return value.dtype, value.shape, value.stride(), value.storage_offset()
+    return type(value), value
+
+
+def _form(result: Tensor, inputs: list[Tensor]) -> Any:
+    """The index of the input that it is, or else the arguments of `_make`."""
+    storage = result.untyped_storage()
+    base = next((index for index, tensor in enumerate(inputs) if tensor.untyped_storage() is storage), None)
+    if base is not None and result is inputs[base]:
+        return base
+    return base, storage.nbytes(), result.dtype, result.storage_offset(), result.shape, result.stride()

@@ -1,0 +1,113 @@
+"""A plan's answer, as an object for JSON and as text."""
+
+import textwrap
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import Any
+
+import tomli_w
+
+from torchtitan_mini.device import GIB
+from torchtitan_mini.fit import state_bytes
+from torchtitan_mini.planner.estimate import MARGIN, capacity, estimate
+from torchtitan_mini.planner.layouts import RULE, Choice
+from torchtitan_mini.planner.ledger import HOST, KINDS
+from torchtitan_mini.planner.question import Question
+from torchtitan_mini.planner.search import MOST_GPUS, Search
+from torchtitan_mini.planner.trace import left_out
+
+ROWS = 5
+LABELS = {"optimizer": "optimizer state", "communication": "communication buffers"}
+
+
+def answer(question: Question, with_search: bool) -> dict[str, Any]:
+    plan, card, config = question.plan, question.card, question.plan.config
+    search, gpus = Search(plan, card), plan.layout.world_size
+    # A pipeline runs each layer once for each of many micro-batches, which would take minutes.
+    result = estimate(plan, card, whole=plan.layout.pipeline == 1)
+    (parameters, flops), tokens = search.sizes, plan.tokens_per_step * config.training.steps
+    report: dict[str, Any] = {
+        "parameters": parameters,
+        "flops_per_token": flops,
+        "tokens_per_step": plan.tokens_per_step,
+        "total_tokens": tokens,
+        "checkpoint_gib": state_bytes(plan, with_gradients=False) / GIB,
+        "gpus": gpus,
+        "gpu_memory_gib": card.memory / GIB,
+        "layout": asdict(plan.layout),
+        "fullest_rank": result.rank,
+        "memory_gib": {kind: result.usage[kind] / GIB for kind in KINDS},
+        "host_gib": result.usage[HOST] / GIB,
+        "peak_gib": result.peak / GIB,
+        "limit_gib": capacity(card) / GIB,
+        "fits": result.peak <= capacity(card),
+        "notes": [*question.notes, *left_out(config, card)],
+    }
+    if ":" in config.optimizer.name:
+        report["notes"].append(f"checkpoint: the state of {config.optimizer.name} comes on top of the size above.")
+    if question.mfu and question.peak_tflops:
+        hours = tokens * flops / (question.mfu / 100 * question.peak_tflops * 1e12) / 3600
+        report |= {"mfu": question.mfu, "peak_tflops": question.peak_tflops, "gpu_hours": hours}
+        report["days"] = hours / gpus / 24
+    could_fit = report["fits"] or search.leanest(gpus)
+    if with_search:
+        report["layouts"] = [
+            _described(choice) | {"overhead": costs._asdict(), "peak_gib": found.peak / GIB}
+            for choice, costs, found in (search.best(ROWS) if could_fit else [])
+        ]
+    if not (report["fits"] or report.get("layouts", could_fit)):
+        fewest = search.fewest_gpus()
+        report |= {"fewest_gpus": fewest and fewest.layout.world_size, "fewest_layout": fewest and _described(fewest)}
+    return report
+
+
+def as_text(report: dict[str, Any]) -> str:
+    return "\n".join([*_job_lines(report), *_advice_lines(report)])
+
+
+def _described(choice: Choice) -> dict[str, Any]:
+    return asdict(choice) | {"toml": tomli_w.dumps(choice.settings)}
+
+
+def _job_lines(report: dict[str, Any]) -> Iterator[str]:
+    for label in ("parameters", "flops_per_token", "tokens_per_step", "total_tokens"):
+        yield f"{label.replace('_per_', ' a ').replace('_', ' ').replace('flops', 'FLOPs'):25}{report[label]:18,}"
+    yield f"{'checkpoint':25}{report['checkpoint_gib']:14,.2f} GiB"
+    if "days" in report:
+        yield "\nAt {mfu:g}% of {peak_tflops:,g} TFLOP/s: {days:,.2f} days, {gpu_hours:,.0f} GPU-hours".format(**report)
+    degrees = " x ".join(f"{name} {degree}" for name, degree in report["layout"].items() if degree > 1) or "one rank"
+    yield f"\nRank {report['fullest_rank']}, the fullest of {degrees}, at its peak:"
+    for kind, size in (report["memory_gib"] | {"peak": report["peak_gib"]}).items():
+        yield f"  {LABELS.get(kind, kind):23}{size:14,.2f} GiB"
+    if report["host_gib"]:
+        yield f"  {'and in host memory':23}{report['host_gib']:14,.2f} GiB"
+    yield (
+        f"\nIt {'fits' if report['fits'] else 'does not fit'}: the limit is {report['limit_gib']:,.2f} GiB. That keeps "
+        f"{MARGIN:.0%} of {report['gpu_memory_gib']:,.4g} GiB for fragmentation, CUDA and NCCL, which no trace sees."
+    )
+    yield from (f"  {note}" for note in report["notes"])
+
+
+def _advice_lines(report: dict[str, Any]) -> Iterator[str]:
+    if rows := report.get("layouts"):
+        yield "\n" + textwrap.fill(f"Layouts that fit, {RULE}.", 116) + "\n"
+        table = [[*rows[0]["layout"], "local batch", "recompute", "peak GiB", "overhead, %"]]
+        for row in rows:
+            shares = [100 * share for share in row["overhead"].values()]
+            total = f"{' + '.join(f'{share:2.0f}' for share in shares)} = {sum(shares):3.0f}"
+            table.append(
+                [*row["layout"].values(), row["local_batch_size"], row["recompute"], f"{row['peak_gib']:.2f}", total]
+            )
+        widths = [max(len(str(cell)) for cell in column) for column in zip(*table, strict=True)]
+        yield from ("  ".join(f"{cell:>{width}}" for cell, width in zip(row, widths, strict=True)) for row in table)
+        yield f"\n# The first of them:\n{rows[0]['toml'].rstrip()}"
+    elif fewest := report.get("fewest_layout"):
+        yield (
+            f"\nNo layout fits {report['gpus']:,} GPUs at this global batch. The fewest GPUs that hold the job are "
+            f"{report['fewest_gpus']:,},\nat a global batch that is a multiple of {fewest['global_batch_size']:,}:"
+        )
+        yield f"\n{fewest['toml'].rstrip()}"
+    elif "fewest_layout" in report:
+        yield f"\nNo layout fits, even on {MOST_GPUS:,} such GPUs. Lower training.seq_len, or choose a smaller model."
+    elif not report["fits"]:
+        yield "\nAnother layout would fit these GPUs: add --search."

@@ -1,0 +1,123 @@
+"""The best layouts that fit, and the fewest GPUs on which any does."""
+
+import math
+from bisect import bisect_left
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cache
+from itertools import product
+
+from tqdm import tqdm
+
+from torchtitan_mini.config.schema import ParallelismConfig
+from torchtitan_mini.device import Card
+from torchtitan_mini.fit import state_bytes
+from torchtitan_mini.model.llama import meta_llama
+from torchtitan_mini.model.size import flops_per_token, parameter_count
+from torchtitan_mini.parallel.layout import Layout, split_problems
+from torchtitan_mini.plan import Plan, attempt, resolve
+from torchtitan_mini.planner.estimate import Estimate, capacity, estimate, with_layers
+from torchtitan_mini.planner.fake import fake_group
+from torchtitan_mini.planner.layouts import NODE, RECOMPUTE, Choice, Overhead, choices, divisors, overhead
+from torchtitan_mini.planner.ledger import ACTIVATIONS
+from torchtitan_mini.planner.trace import edited, trace
+
+MOST_GPUS = 16384
+
+
+class Search:
+    def __init__(self, plan: Plan, card: Card) -> None:
+        self.plan, self.card, llama = plan, card, meta_llama(plan.shape)
+        self.sizes = parameter_count(llama), flops_per_token(llama, plan.config.training.seq_len)
+        self.in_layers = parameter_count(llama.layers)
+        is_offloaded = plan.config.training.enable_cpu_offload and card.is_gpu
+        self.state = 0 if is_offloaded else state_bytes(plan)
+        self.resting = 0 if is_offloaded else state_bytes(plan, with_gradients=False)
+        self._kept = cache(self._kept_activations)
+
+    def best(self, count: int) -> list[tuple[Choice, Overhead, Estimate]]:
+        """Up to `count`: the best for each pair of context and tensor degrees, and one pipeline, slow to trace."""
+        costs = {choice: overhead(choice, self.plan, *self.sizes) for choice in choices(self.plan)}
+        found: dict[tuple[int, ...], tuple[Choice, Overhead, Estimate]] = {}
+        with tqdm(
+            desc="Layouts that fit", total=count, leave=False, bar_format="{l_bar}{bar}| {elapsed}{postfix}"
+        ) as bar:
+            for tried, choice in enumerate(sorted(costs, key=lambda choice: sum(costs[choice]))):
+                degrees = (choice.layout.context, choice.layout.tensor) if choice.layout.pipeline == 1 else ()
+                bar.set_postfix_str(f"{tried:,} of {len(costs):,} tried", refresh=False)
+                bar.update(len(found) - bar.n)
+                if degrees not in found and (result := self.fitting(choice)):
+                    found[degrees] = choice, costs[choice], result
+                if len(found) == count:
+                    break
+        return list(found.values())
+
+    def fewest_gpus(self) -> Choice | None:
+        """Every number is tried for a start, in whole nodes above one. Further up, only multiples of eight nodes."""
+        least = self.state / capacity(self.card)
+        near = [gpus for gpus in [*range(1, NODE), *range(NODE, MOST_GPUS + 1, NODE)] if gpus >= least][:12]
+        far = [gpus for gpus in range(8 * NODE, MOST_GPUS + 1, 8 * NODE) if gpus > max(near, default=MOST_GPUS)]
+        leanest = cache(self.leanest)
+
+        def counts() -> Iterator[int]:
+            yield from near
+            yield from far[bisect_left(far, True, key=lambda gpus: bool(leanest(gpus))) :][:1]
+
+        return next(filter(None, map(leanest, tqdm(counts(), desc="Cluster sizes", unit="", leave=False))), None)
+
+    def leanest(self, gpus: int) -> Choice | None:
+        """If it fits: one sequence at a time, split over as many ranks as it can be, with full recomputation."""
+        heads = self.plan.shape.n_heads
+        splits = [(tensor * context, tensor) for tensor, context in product(divisors(heads, NODE), divisors(heads))]
+        for ranks, tensor in sorted((split for split in splits if gpus % split[0] == 0), reverse=True):
+            choice = Choice(
+                Layout(shard=gpus // ranks, context=ranks // tensor, tensor=tensor), 1, gpus // ranks, "full"
+            )
+            if self._resolved(choice):
+                return choice if self.fitting(choice) else None
+        return None
+
+    def fitting(self, choice: Choice) -> Estimate | None:
+        if self.floor(choice) > capacity(self.card) or not (plan := self._resolved(choice)):
+            return None
+        result = estimate(plan, self.card, whole=False, give_up=True)
+        return result if result.peak <= capacity(self.card) else None
+
+    def floor(self, choice: Choice) -> float:
+        """Only state and kept activations, so that most choices are ruled out with no trace of their own."""
+        layout, config = choice.layout, self.plan.config
+        sharers = layout.world_size // layout.replicate
+        if self.state / sharers > capacity(self.card):
+            return self.state / sharers
+        n_layers = self.plan.shape.n_layers
+        layers = n_layers // layout.pipeline
+        activations = self._kept(layout.tensor, choice.recompute) * layers / layout.context
+        if layout.pipeline == 1:
+            accumulates = choice.global_batch_size > choice.local_batch_size * layout.data_parallel
+            return (self.state if accumulates else self.resting) / sharers + activations * choice.local_batch_size
+        # A full pipeline's first rank holds a micro-batch for each rank, and its layers' gradients are not sharded.
+        size = config.parallelism.pipeline_parallel_microbatch_size
+        in_flight = min(layout.pipeline * size, choice.local_batch_size - size)
+        gathered = 4 if config.parallelism.fsdp_reshard_after_forward == "always" else 4 + 2
+        in_layer = self.in_layers / n_layers / layout.tensor
+        return self.resting / sharers + activations * in_flight + gathered * in_layer * layers
+
+    def _kept_activations(self, tensor: int, recompute: str) -> float:
+        """What a layer keeps of one sequence for the backward pass."""
+        config = edited(
+            self.plan.config,
+            training={"local_batch_size": 1, "global_batch_size": 1},
+            activation_checkpoint=RECOMPUTE[recompute][0],
+        )
+        if any(
+            split_problems(ParallelismConfig(tensor_parallel_degree=tensor), self.plan.shape, config.training.seq_len)
+        ):
+            return math.inf
+        with fake_group(0, tensor):
+            phases = trace(with_layers(replace(self.plan, config=config, layout=Layout(tensor=tensor)), [4]), self.card)
+        second, fourth = (next(usage for name, usage in phases if f"layers.{index}" in name) for index in (1, 3))
+        return (fourth[ACTIVATIONS] - second[ACTIVATIONS]) / 2
+
+    def _resolved(self, choice: Choice) -> Plan | None:
+        config = edited(self.plan.config, **choice.settings)
+        return attempt([], resolve, config, choice.layout.world_size, self.plan.shape.vocab_size)

@@ -1,0 +1,89 @@
+"""The real build and the real step of one rank, on fake tensors, as a given card would run them."""
+
+import gc
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
+from unittest.mock import patch
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from torchtitan_mini import device as devices
+from torchtitan_mini.build import build
+from torchtitan_mini.config.schema import Config
+from torchtitan_mini.device import Card
+from torchtitan_mini.parallel.shards import local
+from torchtitan_mini.plan import Plan
+from torchtitan_mini.planner.fake import CPU, fake_tensors
+from torchtitan_mini.planner.ledger import GRADIENTS, OPTIMIZER, WEIGHTS, Ledger, Usage
+
+
+def edited(config: Config, **sections: dict[str, Any]) -> Config:
+    return config.model_copy(
+        update={name: getattr(config, name).model_copy(update=values) for name, values in sections.items()}
+    )
+
+
+def trace(plan: Plan, card: Card) -> list[tuple[str, Usage]]:
+    """Inside `fake_group`: the fullest moment of each phase of its rank."""
+    ledger, training = Ledger(), plan.config.training
+
+    def label_state(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        state = [value for entry in optimizer.state.values() for value in entry.values() if isinstance(value, Tensor)]
+        gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+        for kind, tensors in {WEIGHTS: parameters, GRADIENTS: gradients, OPTIMIZER: state}.items():
+            ledger.label(map(local, tensors), kind, can_be_offloaded=True)
+
+    with ExitStack() as stack:
+        gc.disable()  # As in a run, where a tensor in a cycle outlives the step.
+        stack.callback(gc.enable)
+        stack.enter_context(patch.object(devices, "local_device", lambda: CPU))
+        if card.is_gpu:
+            chunk = devices.logits_per_chunk(torch.device("cuda"))
+            stack.enter_context(patch.object(devices, "logits_per_chunk", lambda device: chunk))
+            stack.enter_context(patch.object(F, "rms_norm", _like_fused_norm))
+        stack.enter_context(fake_tensors(ledger))
+        step = build(replace(plan, config=_as_traced(plan.config, card)), CPU)
+        for optimizer in step.schedule.optimizers.members:
+            optimizer.register_step_pre_hook(label_state)
+        # A further pass only repeats the second, which finds the gradients of the first.
+        passes = min(plan.accumulation, 2)
+        tokens = torch.zeros(2 * passes, training.local_batch_size, training.seq_len, dtype=torch.int64, device=CPU)
+        # An optimizer from elsewhere makes its state in the first update, so only the second step runs beside it.
+        for number in (1, 2) if ":" in plan.config.optimizer.name else (1,):
+            step(number, list(zip(tokens[:passes], tokens[passes:], strict=True)))
+        return ledger.peaks(offload=training.enable_cpu_offload and card.is_gpu)
+
+
+def left_out(config: Config, card: Card) -> Iterator[str]:
+    """How the trace differs from this run, beyond what no trace sees."""
+    if config.compile.enable:
+        yield "compile: traced eagerly, so what fused kernels save on activations is not counted."
+    if config.model.converters:
+        yield "float8: traced as plain layers, without the float8 copies of weights and activations or their scales."
+    if config.parallelism.enable_async_tensor_parallel:
+        yield "async tensor parallelism: its workspace of symmetric memory is not counted."
+    if card.is_gpu and config.model.document_masking:
+        yield "document masking: traced as causal attention, without FlexAttention's block mask."
+    if card.is_gpu and config.training.mixed_precision_param == "float32":
+        yield "float32: attention is taken to keep no scores, which a GPU may do if no fused kernel takes its inputs."
+
+
+def _as_traced(config: Config, card: Card) -> Config:
+    is_bfloat16 = card.is_gpu and config.training.mixed_precision_param == "auto"
+    return edited(
+        config,
+        compile={"enable": False},
+        model={"converters": [], "document_masking": config.model.document_masking and not card.is_gpu},
+        parallelism={"enable_async_tensor_parallel": False},
+        training={"mixed_precision_param": "bfloat16"} if is_bfloat16 else {},
+    )
+
+
+def _like_fused_norm(x: Tensor, shape: Any, weight: Tensor | None = None, eps: Any = None) -> Tensor:
+    """As a GPU's kernel, this keeps only its inputs for the backward pass. The CPU's keeps float32 steps too."""
+    return x * (x if weight is None else weight)
