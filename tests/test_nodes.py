@@ -17,6 +17,7 @@ from torchtitan_mini import worker
 from torchtitan_mini.checkpoint import writing
 from torchtitan_mini.data.cache import TokenizedText
 from torchtitan_mini.errors import UserError
+from torchtitan_mini.model.llama import Llama
 from torchtitan_mini.step import TrainStep
 
 FAULTY_OPTIMIZER = """
@@ -145,7 +146,12 @@ def write_corpus(folder, word="node"):
 @contextmanager
 def before(owner, name, action):
     original = getattr(owner, name)
-    with mock.patch.object(owner, name, lambda *arguments: (action(*arguments), original(*arguments))[1]):
+
+    def patched(*arguments, **named):
+        action(*arguments)
+        return original(*arguments, **named)
+
+    with mock.patch.object(owner, name, patched):
         yield
 
 
@@ -186,7 +192,9 @@ def test_slow_tokenizing_a_slow_first_step_and_a_slow_save_trip_no_limit(tmp_pat
 def test_nodes_whose_copies_differ_are_refused(tmp_path):
     settings = saving_run(tmp_path)
     text = {"training.dataset_path": write_corpus(tmp_path / "text")}
+    held_out = {"validation.enable": True, "validation.dataset_path": write_tokens(tmp_path / "held.npy", seed=2)}
     cases = [
+        ("validation.dataset_path", held_out, {"validation.dataset_path": tmp_path / "tokens.npy"}),
         ("optimizer.lr", {}, {"optimizer.lr": 0.1}),
         ("checkpoint.enable", {}, {"checkpoint.enable": False}),
         ("training.dataset_path", {}, {"training.dataset_path": write_tokens(tmp_path / "other.npy", seed=1)}),
@@ -229,3 +237,22 @@ def test_the_slurm_script_requeues_only_a_run_that_stopped_for_the_time_limit(tm
     lines, requeues = done.stdout.splitlines(), status == 128 + signal.SIGUSR1
     assert lines[:2] == [f"{n} of 2 at first: 4 train --job.description two words --checkpoint.enable" for n in (0, 1)]
     assert ("scontrol requeue 7" in lines, done.returncode) == ((True, 0) if requeues else (False, status))
+
+
+def give_up_on_a_hang(argv):
+    """The last rank hangs in a forward pass of step 2, until the other has given up."""
+    steps = []
+    hang = before(Llama, "forward", lambda *_: len(steps) == 2 and is_last_rank() and time.sleep(TIMEOUT_SECONDS))
+    with before(TrainStep, "__call__", lambda *_: steps.append(None)), hang:
+        try:
+            worker.run(argv)
+        except RuntimeError as error:
+            raise UserError(worker._lost_contact(error)) from None
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["pipeline", "context"])
+def test_the_limit_holds_for_a_hang_inside_a_step(tmp_path, kind):
+    settings = saving_run(tmp_path) | {f"parallelism.{kind}_parallel_degree": 2, "comm.train_timeout_seconds": 2}
+    with pytest.raises(UserError, match="Timed out waiting 2000ms"):
+        on_ranks(2, give_up_on_a_hang, flags(settings))

@@ -5,6 +5,7 @@ import socket
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import asdict
+from datetime import timedelta
 from typing import Any
 
 from torchtitan_mini.checkpoint.resume import settings
@@ -15,6 +16,8 @@ from torchtitan_mini.preflight import Job
 
 # Nodes may keep the same things in other places, so these are compared by what they lead to.
 PLACES = (*PATH_KEYS, "job.config_file", "checkpoint.folder", "training.sources")
+# A node that dies meanwhile is noticed at once, so this only has to outlast any tokenizing.
+TOKENIZING_PATIENCE = timedelta(days=7)
 
 
 def require_agreement(team: Team, describe: Callable[[Job], dict[str, Any]], job: Job) -> None:
@@ -46,5 +49,5 @@ def describe_data(job: Job) -> dict[str, Any]:
     """This tokenizes what the node's cache lacks."""
     with closing(job.training_data()) as data:
         identity = data.identity()
-    job.validation_data()
-    return identity
+    held_out = job.validation_data()
+    return identity | (held_out.identity() if held_out else {})

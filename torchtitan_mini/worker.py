@@ -52,7 +52,7 @@ def main(argv: list[str]) -> None:
 def run(argv: list[str]) -> int:
     """Gives the exit status: 0, or after a stop on a signal 128 plus its number."""
     from torchtitan_mini import device as devices
-    from torchtitan_mini.agreement import describe_data, describe_setup, require_agreement
+    from torchtitan_mini.agreement import TOKENIZING_PATIENCE, describe_data, describe_setup, require_agreement
     from torchtitan_mini.checkpoint.loading import sound_checkpoint
     from torchtitan_mini.checkpoint.team import Team
     from torchtitan_mini.lock import hold_folders
@@ -76,7 +76,7 @@ def run(argv: list[str]) -> int:
             if note := job.finished_note():
                 log.info(note)
                 return 0
-            require_agreement(team, describe_data, job)
+            require_agreement(Team(TOKENIZING_PATIENCE), describe_data, job)
             return train(job, device, team)
 
 

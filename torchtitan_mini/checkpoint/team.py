@@ -14,9 +14,9 @@ PATIENCE = timedelta(hours=2)
 
 
 class Team:
-    def __init__(self) -> None:
+    def __init__(self, patience: timedelta = PATIENCE) -> None:
         # A group of its own is outside the training's timeout, and free for a background thread to use.
-        self.group: Any = dist.new_group(backend="gloo", timeout=PATIENCE)
+        self.group: Any = dist.new_group(backend="gloo", timeout=patience)
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
 
     def gather(self, value: T) -> list[T]:

@@ -9,7 +9,7 @@ import numpy as np
 from torchtitan_mini.config.schema import Source
 from torchtitan_mini.data.corpus import Corpus
 from torchtitan_mini.data.lanes import sequences_in_order
-from torchtitan_mini.data.sources import is_stream
+from torchtitan_mini.data.sources import is_stream, source_key
 from torchtitan_mini.data.stream import Stream
 from torchtitan_mini.data.tokenizers import Tokenizer
 
@@ -30,6 +30,7 @@ class ValidationData:
     ) -> None:
         kind = Stream if is_stream(source) else Corpus
         self._source: Stream | Corpus = kind(source, "validation", tokenizer, vocab_size, seq_len)
+        self._key = source_key(source, "validation")
         self._own = slice(dp_rank, max_sequences, dp_degree)
         self._kept: list[np.ndarray] | None = None
         if isinstance(self._source, Stream):
@@ -52,6 +53,9 @@ class ValidationData:
         if self._kept is None:  # A bounded set is fetched only once.
             self._kept = list(own)
         return iter(self._kept)
+
+    def identity(self) -> dict[str, str]:
+        return {self._key: self._source.identity()}
 
     def describe(self) -> list[str]:
         return [self._source.describe()]

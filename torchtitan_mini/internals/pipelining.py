@@ -1,9 +1,20 @@
-"""torch's pipeline stage, with three faults of the zero-bubble schedules mended."""
+"""Mends to torch's pipelining: three faults of the zero-bubble schedules, and a timeout that gloo ignores."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
+from unittest import mock
 
+import torch
 import torch.distributed as dist
-from torch.distributed.pipelining import PipelineStage
+from torch.distributed.pipelining import PipelineStage, schedules
+
+
+def present_timeout(group: Any) -> AbstractContextManager[object]:
+    """gloo's send and recv keep the limit that their group was made with, half an hour, unless each wait names one."""
+    if group.name() != "gloo":
+        return nullcontext()
+    limit = group._get_backend(torch.device("cpu")).options._timeout
+    return mock.patch.object(schedules, "_wait_batch_p2p", lambda works: [work.wait(limit) for work in works])
 
 
 class MendedStage(PipelineStage):

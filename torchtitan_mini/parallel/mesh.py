@@ -38,7 +38,7 @@ def record_collectives(config: CommConfig, dump_folder: Path) -> None:
     if config.trace_buf_size and devices.gpu_count():
         folder = dump_folder / config.save_traces_folder
         folder.mkdir(parents=True, exist_ok=True)
-        # End the process without tearing NCCL down first, as torchrun's 1 does, which loses the record.
+        # torchrun's 1 would abort the communicators before it ends the process, and that can itself hang.
         os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "3"
         os.environ["TORCH_NCCL_DUMP_ON_TIMEOUT"] = "1"
         os.environ["TORCH_FR_DUMP_TEMP_FILE"] = str(folder / config.save_traces_file_prefix)

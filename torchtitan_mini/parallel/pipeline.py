@@ -9,7 +9,7 @@ from torch.distributed import pipelining
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from torchtitan_mini.internals.pipelining import MendedStage
+from torchtitan_mini.internals.pipelining import MendedStage, present_timeout
 from torchtitan_mini.model.llama import Llama
 from torchtitan_mini.parallel.passes import reshard
 from torchtitan_mini.parallel.stages import Stages
@@ -60,7 +60,7 @@ class PipelinedPasses:
     def __init__(self, modules: list[Stage], stages: Stages, mesh: DeviceMesh, tokens: Tensor, stream: Tensor) -> None:
         self._modules, self._divisor, number = modules, torch.ones((), device=stream.device), len(stages.layers)
         forms = [tokens, *[stream.requires_grad_()] * (number - 1), torch.zeros((), requires_grad=True)]
-        group = mesh.get_group("pipeline")
+        self._group = group = mesh.get_group("pipeline")
         own = [
             MendedStage(m, m.index, number, stream.device, forms[m.index], forms[m.index + 1], group=group)
             for m in modules
@@ -83,7 +83,8 @@ class PipelinedPasses:
         self._divisor = divisor
         losses: list[Tensor] = []
         received = [inputs] if self._modules[0].index == 0 else []
-        run(*received, tokens=inputs, labels=labels, target=labels, losses=losses, return_outputs=False)
+        with present_timeout(self._group):
+            run(*received, tokens=inputs, labels=labels, target=labels, losses=losses, return_outputs=False)
         return sum((loss.detach() for loss in losses), torch.zeros_like(divisor))
 
     def _divide(self, summed_loss: Tensor, labels: Tensor) -> Tensor:
