@@ -1,13 +1,14 @@
-"""Imports run one way: down this list."""
+"""Imports run one way, down this list, and few files reach past torch's public API."""
 
 import ast
+import re
 from pathlib import Path
 
 PACKAGE = Path(__file__).resolve().parents[1] / "torchtitan_mini"
 
 # A folder stands for those of its files that are not listed themselves.
 ORDER = """
-    __main__ cli commands launcher nodes worker trainer
+    __main__ cli commands planner launcher nodes worker trainer
     agreement startup validation signals lock console
     checkpoint.saver checkpoint.loading preflight convert.hf_export convert.stored checkpoint.initial convert checkpoint
     build fit plan metrics step optim parallel model data compiler device internals config paths errors __init__
@@ -40,3 +41,13 @@ def test_no_module_imports_one_above_it():
             if package == PACKAGE.name and inner and place(inner) < place(module):
                 upward.append(f"{module} imports {inner}")
     assert not upward
+
+
+def test_private_parts_of_torch_are_used_in_few_files():
+    private = re.compile(r"\b(torch|dist|aten|mesh|DeviceMesh)(\.\w+)*(\.| import (\w+, )*)_[a-zA-Z]")
+    users = {
+        file.relative_to(PACKAGE).as_posix()
+        for file in PACKAGE.rglob("*.py")
+        if file.parent.name != "internals" and private.search(file.read_text(encoding="utf-8"))
+    }
+    assert users == {"device.py", "parallel/async_tensor.py", "parallel/float8.py", "planner/fake.py"}

@@ -183,7 +183,8 @@ def process_environment(ranks_on_node: int) -> dict[str, str]:
     """Settings that libraries read once, as a process starts."""
     threads = {"OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // ranks_on_node))}
     if gpu_count():
-        return threads | {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
-    # glibc unmaps each large block when it is freed, so that every step would fault its activations in anew.
-    keep_memory = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
+        return threads | {"PYTORCH_ALLOC_CONF": "expandable_segments:True"}
+    # glibc unmaps large blocks as they are freed, so that every step would fault its activations in anew. The very
+    # largest still go that way, since on the heap they leave holes: a quarter more memory at Llama 3's vocabulary.
+    keep_memory = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**40)}
     return threads | keep_memory | {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}

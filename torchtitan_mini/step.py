@@ -11,12 +11,12 @@ from torchtitan_mini import device as devices
 from torchtitan_mini.compiler import compiler_for
 from torchtitan_mini.config.schema import CompileConfig
 from torchtitan_mini.errors import UserError, refuse
+from torchtitan_mini.internals.optimizers import register_shape_rules
 from torchtitan_mini.model.loss import IGNORED_LABEL
 from torchtitan_mini.optim.clipping import Clipper, Verdict
 from torchtitan_mini.optim.optimizers import coverage_problems
 from torchtitan_mini.optim.path import choose_updates
 from torchtitan_mini.optim.schedule import Schedule
-from torchtitan_mini.optim.shape_rules import register_shape_rules
 from torchtitan_mini.optim.updates import Update
 from torchtitan_mini.parallel.fsdp import ShardedModel
 from torchtitan_mini.parallel.mesh import degree, sum_over_data_ranks

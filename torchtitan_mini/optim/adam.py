@@ -10,6 +10,8 @@ from torch.optim.adam import adam
 from torchtitan_mini import device as devices
 from torchtitan_mini.compiler import Compiler
 from torchtitan_mini.config.schema import OptimizerConfig
+from torchtitan_mini.internals.compiling import allowing_graphs, of_any_size
+from torchtitan_mini.internals.optimizers import silence_capturable_advice
 from torchtitan_mini.optim.clipping import Verdict
 from torchtitan_mini.optim.updates import Update, gradients
 from torchtitan_mini.parallel.shards import local
@@ -50,8 +52,7 @@ def build_adam(groups: list[dict[str, Any]], config: OptimizerConfig) -> torch.o
 def place_scalars(optimizer: torch.optim.Adam, path: AdamPath) -> None:
     """Put the rates and step counts where the path reads them without a host sync."""
     capturable = path.compiled or (path.implementation == "foreach" and path.tensor_lr)
-    # On a GPU torch would advise against `capturable`, without which foreach takes no tensor rate.
-    vars(optimizer)["_warned_capturable_if_run_uncaptured"] = True
+    silence_capturable_advice(optimizer)
     for group in optimizer.param_groups:
         device = group["params"][0].device if capturable or group["fused"] else torch.device("cpu")
         group["capturable"] = capturable
@@ -76,7 +77,7 @@ def compiled_update(optimizer: torch.optim.Adam, one_at_a_time: bool, compiler: 
     def operands(parameter: Tensor, gradient: Tensor) -> tuple[Tensor, ...]:
         state = optimizer.state[parameter]
         shards = [local(parameter), gradient, local(state["exp_avg"]), local(state["exp_avg_sq"])]
-        return *(map(_of_any_size, shards) if one_at_a_time else shards), state["step"]
+        return *(map(of_any_size, shards) if one_at_a_time else shards), state["step"]
 
     @torch.no_grad()
     def update(verdict: Verdict | None) -> None:
@@ -90,19 +91,13 @@ def compiled_update(optimizer: torch.optim.Adam, one_at_a_time: bool, compiler: 
         if not one_at_a_time:
             graph(batches, divisor, settings)
             return
-        # Each weight decay has a graph of its own, and there may be more of them than torch's limit of 8.
-        with torch._dynamo.config.patch(recompile_limit=256):
+        # Each weight decay has a graph of its own.
+        with allowing_graphs(256):
             for batch in batches:
                 for tensors in batch.tensors:
                     graph([batch._replace(tensors=[tensors])], divisor, settings)
 
     return update
-
-
-def _of_any_size(tensor: Tensor) -> Tensor:
-    flat = tensor.view(-1).detach()
-    torch._dynamo.maybe_mark_dynamic(flat, 0)
-    return flat
 
 
 def _clip_and_step(batches: list[_Batch], divisor: Tensor | None, settings: dict[str, Any]) -> None:

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed._functional_collectives import all_to_all_single_autograd, wait_tensor
 from torch.distributed.device_mesh import DeviceMesh
 
+from torchtitan_mini.internals.meshes import all_to_all
 from torchtitan_mini.model.llama import Attention, Llama
 
 
@@ -37,18 +37,15 @@ def _trade_for_heads(attention: Attention, mesh: DeviceMesh, copies: int) -> Non
     degree, group, rows = mesh.size(), mesh.get_group(), attention.wqkv.rows_in_group
     attention.wqkv.outputs_in_group = [rows[0] // copies, *rows[1:]]
 
-    def exchange(parts: Tensor) -> Tensor:
-        return wait_tensor(all_to_all_single_autograd(parts.contiguous(), None, None, group))
-
     def to_own_heads(_: Any, inputs: Any, fused: Tensor) -> Tensor:
         if copies > 1:
             q, *shared = fused.unflatten(-1, (-1, 1, sum(rows))).split(rows, dim=-1)
             shared = [part.expand(-1, -1, -1, copies, -1) for part in shared]
             fused = torch.cat([q.reshape(*q.shape[:3], copies, -1), *shared], dim=-1).flatten(2)
-        return exchange(fused.unflatten(2, (degree, -1)).movedim(2, 0)).movedim(0, 1).flatten(1, 2)
+        return all_to_all(fused.unflatten(2, (degree, -1)).movedim(2, 0), group).movedim(0, 1).flatten(1, 2)
 
     def to_own_positions(_: Any, inputs: tuple[Tensor]) -> Tensor:
-        return exchange(inputs[0].unflatten(1, (degree, -1)).movedim(1, 0)).movedim(0, 2).flatten(2)
+        return all_to_all(inputs[0].unflatten(1, (degree, -1)).movedim(1, 0), group).movedim(0, 2).flatten(2)
 
     attention.wqkv.register_forward_hook(to_own_heads)
     attention.wo.register_forward_pre_hook(to_own_positions, prepend=True)

@@ -14,6 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torchtitan_mini import device as devices
 from torchtitan_mini.config.schema import CommConfig
 from torchtitan_mini.errors import UserError
+from torchtitan_mini.internals.meshes import flattened, joined, set_group_timeout
 from torchtitan_mini.parallel.layout import Layout
 
 
@@ -63,16 +64,15 @@ def degree(mesh: DeviceMesh, name: str) -> int:
 
 def fsdp_mesh(mesh: DeviceMesh) -> DeviceMesh:
     """Context-parallel ranks see different tokens, as data-parallel ones do, so they share out the weights too."""
-    # Here and below: torch has no public way to join dimensions.
-    shard = mesh["shard", "context"]._flatten() if degree(mesh, "context") > 1 else mesh["shard"]
-    return DeviceMesh._concatenate([mesh["replicate"], shard]) if degree(mesh, "replicate") > 1 else shard
+    shard = flattened(mesh["shard", "context"]) if degree(mesh, "context") > 1 else mesh["shard"]
+    return joined(mesh["replicate"], shard) if degree(mesh, "replicate") > 1 else shard
 
 
 def stage_group(mesh: DeviceMesh) -> dist.ProcessGroup | None:
     """The ranks that hold the same parameters as this one. None is torch's word for all."""
     if degree(mesh, "pipeline") == 1:
         return None
-    return mesh["replicate", "shard", "context", "tensor"]._flatten().get_group()
+    return flattened(mesh["replicate", "shard", "context", "tensor"]).get_group()
 
 
 def data_rank(mesh: DeviceMesh) -> int:
@@ -95,5 +95,4 @@ def set_timeout(mesh: DeviceMesh, seconds: int) -> None:
     # A rank that is still on its first step must not meet the shorter limit of one that is done.
     sum_over_ranks(torch.zeros((), device=mesh.device_type)).item()
     for group in {None, stage_group(mesh), *mesh.get_all_groups(), *fsdp_mesh(mesh).get_all_groups()}:
-        # torch has no public way to change a group's timeout.
-        dist.distributed_c10d._set_pg_timeout(timedelta(seconds=seconds), group)
+        set_group_timeout(group, seconds)

@@ -1,16 +1,15 @@
 """Recomputation and compilation of the blocks. Both wrap `forward`, so that no wrapper shows in a name."""
 
-import logging
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
-import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from torchtitan_mini.compiler import Compiler
 from torchtitan_mini.config.schema import RecomputeConfig
+from torchtitan_mini.internals.compiling import costly_operators, silence_in_place_advice
 
 
 def recompute_and_compile(blocks: Iterable[nn.Module], config: RecomputeConfig, compiler: Compiler | None) -> None:
@@ -27,8 +26,7 @@ def recompute_and_compile(blocks: Iterable[nn.Module], config: RecomputeConfig, 
 
 
 def _keeping_costly_results(forward: Callable[..., Any]) -> Callable[..., Any]:
-    # Under compile, torch advises every user against in-place operators, of which the blocks have none.
-    logging.getLogger("torch._higher_order_ops.wrap").setLevel(logging.ERROR)
+    silence_in_place_advice()
 
     def recomputing(*inputs: Any) -> Any:
         return checkpoint(forward, *inputs, use_reentrant=False, context_fn=_costly_results)
@@ -37,18 +35,4 @@ def _keeping_costly_results(forward: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _costly_results() -> Any:
-    aten = torch.ops.aten
-    return create_selective_checkpoint_contexts(
-        [
-            aten.mm.default,
-            aten._scaled_mm.default,
-            # float8's scale: one number, for which a whole tensor is read.
-            aten.max.default,
-            aten._scaled_dot_product_cudnn_attention.default,
-            aten._scaled_dot_product_flash_attention.default,
-            aten._scaled_dot_product_efficient_attention.default,
-            aten._scaled_dot_product_flash_attention_for_cpu.default,
-            torch.ops.higher_order.flex_attention,
-            torch.ops._c10d_functional.reduce_scatter_tensor.default,
-        ]
-    )
+    return create_selective_checkpoint_contexts(costly_operators())

@@ -4,16 +4,17 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-import torch._functorch.config
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_module, distribute_tensor
 from torch.distributed.tensor.parallel import ParallelStyle, RowwiseParallel, parallelize_module
 
+from torchtitan_mini.internals.compiling import disable_autograd_cache
 from torchtitan_mini.model.llama import Llama
 from torchtitan_mini.model.loss import ChunkedLoss
 from torchtitan_mini.parallel.float8 import tensor_styles
+from torchtitan_mini.parallel.layout import vocabulary_share
 
 SEQUENCE = Shard(1)
 
@@ -33,14 +34,12 @@ def apply_tensor_parallel(model: Llama, mesh: DeviceMesh, loss: ChunkedLoss) -> 
     # The embedding's result is still in flight, inside a wrapper without storage. A copy waits for it, so that the
     # first block gets what the others get, and shares their graph.
     model.tok_embeddings.register_forward_hook(lambda module, tokens, stream: stream.clone())
-    # This cache's key for a DTensor omits what it wraps and its process groups, so it can return a graph made for
-    # other inputs: seen as a crash on a warm cache. Inductor's own cache, which saves most of the time, stays on.
-    torch._functorch.config.enable_autograd_cache = False
+    disable_autograd_cache()
 
     if model.output.weight is not None:
         model.output.weight = nn.Parameter(distribute_tensor(model.output.weight, mesh, [Shard(0)], src_data_rank=None))
-    rows_per_rank = -(-model.shape.vocab_size // mesh.size())
-    model.output.loss = _VocabularyParallelLoss(loss, mesh, rows_per_rank * mesh.get_local_rank())
+    first_id = vocabulary_share(model.shape, mesh.size()) * mesh.get_local_rank()
+    model.output.loss = _VocabularyParallelLoss(loss, mesh, first_id)
 
     for name, module in model.named_modules():
         if any(not isinstance(parameter, DTensor) for parameter in module.parameters(recurse=False)):
