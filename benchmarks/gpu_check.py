@@ -6,12 +6,14 @@
 """
 
 import argparse
+import os
 import statistics
 import subprocess
 import sys
 import time
 
 import compare
+import planning
 import torch
 import torch.distributed as dist
 from common import ROOT, header, plan_from, random_batch, row, run_trainer
@@ -36,7 +38,7 @@ TINY = {
 
 
 def tests(options: argparse.Namespace) -> None:
-    """The CUDA tests."""
+    """The CUDA tests. With 2 or 4 GPUs, they include the layouts under NCCL."""
     selection = ["tests/test_devices.py", "-m", "not cuda", "-k", "eager"] if options.tiny else ["-m", "cuda"]
     subprocess.run([sys.executable, "-m", "pytest", "-q", *selection], cwd=ROOT, check=True)
 
@@ -109,6 +111,7 @@ def first_rank(options: argparse.Namespace, preset: str, world_size: int) -> Non
         plan_from({"job.config_file": preset} | (TINY if options.tiny else {}), world_size),
         devices.local_device(),
     )
+    os.environ.update(devices.process_environment(1))
     devices.activate(device)
     dist.init_process_group("fake", rank=0, world_size=world_size, store=FakeStore())
     step, seconds = build(plan, device), []
@@ -137,6 +140,11 @@ def sharded_70b(options: argparse.Namespace) -> None:
     first_rank(options, "llama3_70b.toml", 64)
 
 
+def plan(options: argparse.Namespace) -> None:
+    """`torchtitan-mini plan` beside the allocator, for rank 0 of the 1B, the 8B and the 70B."""
+    planning.allocator(options)
+
+
 def beside_peer(options: argparse.Namespace, arguments: str) -> None:
     argv = f"--steps 30 --warmup 10 --log-freq 5 --same-allocator-only {arguments}".split()
     argv += ["--peer-python", options.peer_python] if options.peer_python else []
@@ -155,7 +163,7 @@ def peer_8b_width(options: argparse.Namespace) -> None:
     beside_peer(options, "--shape 8B --layers 8 --seq-len 8192 --batch 1")
 
 
-IN_ORDER = (tests, speed_1b, speed_8b_width, float8, masking, sharded_8b, sharded_70b, peer_1b, peer_8b_width)
+IN_ORDER = (tests, speed_1b, speed_8b_width, float8, masking, sharded_8b, sharded_70b, plan, peer_1b, peer_8b_width)
 PARTS = {part.__name__: part for part in IN_ORDER}
 
 

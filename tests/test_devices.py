@@ -1,13 +1,20 @@
 """The paths that differ on a GPU. What no other file covers on a CPU runs on both."""
 
+from unittest import mock
+
 import pytest
 import torch
-from plain import assert_all_close, global_batch, plain_backward, plain_model
+import torch.nn.functional as F
+from plain import CP2, LAYOUTS, TP2, assert_all_close, global_batch, plain_backward, plain_model
 from ranks import metrics, on_ranks, train
 from sharded import builder, own_micro_batches, step_and_gradients, whole_weights
 from test_gradients import PER_OP, VARIANTS, compare_variants
 from test_muon import compare_with_one_process
 from test_optimizer_matrix import ADAMW_CELLS, CELLS, IN_BACKWARD, check_cells, compiled
+from test_pipeline import MASKED, PIPELINE, SCHEDULES
+
+from torchtitan_mini import device as devices
+from torchtitan_mini.model.attention import attend
 
 cuda = pytest.mark.cuda
 both = pytest.mark.parametrize("gpu", [False, pytest.param(True, marks=cuda)], ids=["cpu", "gpu"])
@@ -16,6 +23,33 @@ both = pytest.mark.parametrize("gpu", [False, pytest.param(True, marks=cuda)], i
 @cuda
 def test_gradients_on_a_gpu():
     on_ranks(1, compare_variants, {}, [*VARIANTS, {"compile.enable": True}], gpu=True)
+
+
+def on_gpus(ranks, *call):
+    if torch.cuda.device_count() < ranks:
+        pytest.skip(f"needs {ranks} GPUs")
+    on_ranks(ranks, *call, gpu=True)
+
+
+@cuda
+@pytest.mark.parametrize(("ranks", "layout"), [*LAYOUTS.values(), (2, CP2), (4, CP2 | TP2)][1:], ids=str)
+def test_layouts_under_nccl(ranks, layout):
+    on_gpus(ranks, compare_variants, layout, [{}, PER_OP, MASKED | {"model.head_dim": 16}])
+
+
+@cuda
+@pytest.mark.parametrize("schedule", SCHEDULES, ids=str)
+def test_pipelines_under_nccl(schedule):
+    on_gpus(2, compare_variants, PIPELINE | schedule, [{}, MASKED | {"model.head_dim": 16}])
+
+
+def test_float32_attention_on_a_gpu_gives_each_query_head_its_own_copy(monkeypatch):
+    q, (k, v) = torch.randn(2, 6, 8, 4), torch.randn(2, 2, 2, 8, 4)
+    expected = attend(q, k, v, None)
+    monkeypatch.setattr(devices, "is_gpu", lambda device: True)
+    with mock.patch.object(F, "scaled_dot_product_attention", wraps=F.scaled_dot_product_attention) as kernel:
+        torch.testing.assert_close(attend(q, k, v, None), expected)
+    assert [operand.shape[1] for operand in kernel.call_args.args[:3]] == [6, 6, 6]
 
 
 @cuda

@@ -349,12 +349,13 @@ def test_what_no_machine_could_run_is_refused_by_the_plan(settings, ranks, messa
 
 def test_the_card_and_the_machine_are_judged_apart():
     config, _ = load_config(flags(FLOAT8 | REAL_KERNEL | ASYNC))
-    counts = [len(list(support.card_problems(config, card))) for card in (None, (8, 0), (8, 9), (9, 0), (10, 0))]
+    counts = [len(list(support.card_problems(config, card, 8))) for card in (None, (8, 0), (8, 9), (9, 0), (10, 0))]
     assert counts == [2, 1, 0, 0, 0]
-    assert not list(support.machine_problems(config, ranks_on_node=8))
-    with mock.patch.object(support, "find_spec", lambda name: None):
-        package, node = support.machine_problems(config, ranks_on_node=1)
-    assert "pip install torchao" in package and "1 ranks of a node" in node
+    (node,) = support.card_problems(config, (9, 0), ranks_on_node=1)
+    assert "1 ranks of a node" in node
+    without_torchao = mock.patch("torchtitan_mini.preflight.find_spec", lambda name: None)
+    with without_torchao, pytest.raises(UserError, match="pip install torchao"):
+        preflight(flags(TINY | FLOAT8), 1, 1)
 
 
 def test_the_checks_import_neither_torchao_nor_dtensor():

@@ -11,7 +11,7 @@ from unittest import mock
 
 import pytest
 from checkpoint_support import curve, is_last_rank, run, saving_run, steps_saved, write_tokens
-from ranks import ROOT, TIMEOUT_SECONDS, flags, on_ranks
+from ranks import ROOT, TIMEOUT_SECONDS, flags, launch, on_ranks
 
 from torchtitan_mini import worker
 from torchtitan_mini.checkpoint import writing
@@ -104,6 +104,11 @@ def test_a_rank_that_freezes_ends_the_job_on_its_own_node_too(job):
 def test_a_node_that_stays_alone_says_so(job, node):
     statuses, (output,) = on_launchers(job | {"comm.init_timeout_seconds": 1}, {"NODE_RANK": node})
     assert statuses == [1] and "The 2 nodes did not meet" in output and len(output.splitlines()) == 2
+
+
+def test_a_later_node_does_not_train_alone_when_nnodes_is_forgotten(tiny_run, tmp_path):
+    done = launch(tiny_run, tmp_path, NODE_RANK=1)
+    assert done.returncode == 1 and "NNODES is 1" in done.stderr
 
 
 @pytest.mark.slow

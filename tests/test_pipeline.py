@@ -50,6 +50,21 @@ def test_a_compiled_pipeline_gives_the_plain_gradient():
     on_ranks(4, compare_variants, PIPELINE | TP2 | {"compile.enable": True, "compile.components": '["model"]'}, [{}])
 
 
+def compare_with_compiled_attention(schedule):
+    """It stands for FlexAttention, which on a GPU is compiled inside an eager block."""
+    eager, compiled = llama.attend, torch.compile(llama.attend, fullgraph=True, dynamic=False)
+    # The plain loop's batch is larger.
+    llama.attend = lambda q, *rest: (compiled if len(q) == 1 else eager)(q, *rest)
+    compare_variants(PIPELINE, [schedule | {"activation_checkpoint.mode": "none"}])
+
+
+@pytest.mark.slow
+def test_a_split_backward_pass_takes_no_cached_graph_that_overwrites_what_it_saved(monkeypatch, tmp_path):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    for schedule in ({}, ZBV):
+        on_ranks(2, compare_with_compiled_attention, schedule)
+
+
 def compare_clipped_updates():
     """With SGD, a wrong scale of the gradient or of its norm shows in the weights."""
     settings = PIPELINE | {"training.global_batch_size": 12, "training.max_norm": 0.01}

@@ -16,6 +16,7 @@ from common import plan_from
 from planning import CASES, CONTEXT, CPU, FULL, PER_OP, PIPELINE, SCHEDULE, SECOND, TENSOR, TINY
 
 from torchtitan_mini.commands import plan as command
+from torchtitan_mini.data import training_data_problems
 from torchtitan_mini.device import CARDS, GIB
 from torchtitan_mini.errors import UserError
 from torchtitan_mini.fit import require_fit
@@ -158,6 +159,15 @@ def test_the_command_prints_only_the_object_and_needs_no_download(tmp_path):
     assert answer["peak_gib"] == pytest.approx(sum(answer["memory_gib"].values()))
 
 
+def test_a_stream_on_many_ranks_gets_the_lanes_that_the_trainer_asks_for(run):
+    settings = ONE_8B_LAYER | {"model.n_heads": 1, "model.n_kv_heads": 1, "model.dim": 128}
+    answer = run(settings, "--gpus 128 --card H100 --search", "--json")
+    assert any("training.lanes: set it to a multiple of 128" in note for note in answer["notes"])
+    pasted = tomllib.loads(answer["layouts"][0]["toml"])["training"]
+    for lanes, is_refused in [({}, True), ({"training.lanes": pasted["lanes"]}, False)]:
+        assert bool(training_data_problems(plan_from(settings | lanes, 128).config.training, 128, 128)) == is_refused
+
+
 def test_days_follow_from_the_mfu_and_the_card(run):
     answer = run(ONE_8B_LAYER, "--gpus 8 --card a100 --mfu 50", "--json")
     seconds = answer["total_tokens"] * answer["flops_per_token"] / 156e12
@@ -222,6 +232,9 @@ def test_when_no_cluster_would_do_it_says_so(run):
         ({"optimizer.param_groups": '[{pattern = "nothing"}]'}, "--card H100", "matches no parameter"),
         ({"optimizer.name": "no.such:thing"}, "--card H100", "optimizer.name: cannot import"),
         ({"model.converters": "float8"}, "--card A100", "compute capability 8.9 or more"),
+        ({"model.document_masking": True, "model.head_dim": 8}, "--card H100", "head_dim of 16 or more"),
+        ({"compile.enable": True, "compile.backend": "nosuch"}, "--card H100", "no back end 'nosuch'"),
+        ({"checkpoint.initial_load_path": "some/hub-name"}, "--card H100", "Give its folder, or model.flavor"),
         ({}, "--card H1000", "--card: 'H1000' is none of"),
         ({}, "--card cpu --mfu 40", "Set metrics.peak_tflops"),
     ],

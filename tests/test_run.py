@@ -163,3 +163,23 @@ def test_peak_flops(name, peak):
 def test_the_norm_of_a_large_gradient_is_exact():
     gradient = torch.randn(4096, 4096).exp()
     assert devices.norms([gradient]).item() == pytest.approx(gradient.double().norm().item(), rel=1e-6)
+
+
+def test_settings_that_never_come_into_play_are_named(tiny_run):
+    settings = {
+        "training.steps": 1,
+        "activation_checkpoint.selective_ac_option": 3,
+        "validation.enable": True,
+        "validation.dataset_path": tiny_run["training.dataset_path"],
+        "profiling.enable_profiling": True,
+        "checkpoint.keep_every": 2,
+        "checkpoint.keep_latest_k": 0,
+        "optimizer.early_step_in_backward": True,
+        "training.max_norm": 0,
+        "training.global_batch_size": 2,
+        "training.max_skipped_steps": 7,
+    }
+    log = train(tiny_run | {"activation_checkpoint.mode": "selective"} | settings)
+    for words in ["Nothing is recomputed", "No validation", "Nothing is profiled", "is 0: checkpoint.keep_every"]:
+        assert words in log
+    assert "true: training.max_skipped_steps" in log

@@ -109,6 +109,7 @@ def test_what_cannot_keep_its_meaning_is_refused_by_name(load, text, message):
 def test_initial_load_in_hf_takes_the_assets_folder(load):
     config, problems = load("model.hf_assets_path = 'm'\ncheckpoint.initial_load_in_hf = true")
     assert (config.checkpoint.initial_load_path, problems) == ("m", [])
+    assert not config._notes
 
 
 def test_a_run_names_each_idle_key_once_as_it_was_written(tiny_run):

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from torchtitan_mini import device as devices
 from torchtitan_mini.config.schema import CompileConfig
 
 Compiler = Callable[[Callable[..., Any]], Callable[..., Any]]
@@ -21,7 +20,7 @@ def compiler_for(config: CompileConfig, component: str) -> Compiler | None:
     return lambda function: torch.compile(function, backend=config.backend, fullgraph=True, dynamic=False)
 
 
-def compile_problems(config: CompileConfig, device: torch.device) -> Iterator[str]:
+def compile_problems(config: CompileConfig, for_cpu: bool) -> Iterator[str]:
     if not config.enable:
         return
     if not config.components:
@@ -30,8 +29,8 @@ def compile_problems(config: CompileConfig, device: torch.device) -> Iterator[st
     if config.backend != "inductor":
         if config.backend not in torch.compiler.list_backends(exclude_tags=()):
             yield f"compile.backend: torch has no back end {config.backend!r}. The usual one is inductor"
-    elif not devices.is_gpu(device) and not shutil.which(cxx):
+    elif for_cpu and not shutil.which(cxx):
         yield (
-            f"compile.enable: on a CPU this needs a C++ compiler, and {cxx} was not found. "
+            f"compile.enable: compiling for a CPU needs a C++ compiler, and {cxx} was not found. "
             "Install one, name it in CXX, or pass --compile.no-enable"
         )

@@ -50,7 +50,7 @@ def launch(argv: list[str], ranks: int, nodes: Nodes) -> int:
         except SignalException as stop:
             return 128 + stop.sigval
         except DistError as error:
-            raise nodes.unmet(error) from None
+            raise (nodes.unmet(error) if nodes.count > 1 else error) from None
         except ChildFailedError as failed:
             failures = [failure for failure in failed.failures.values() if failure.pid not in killed]
             if status := _stop_status(failures, heard):

@@ -38,9 +38,9 @@ class Nodes:
         log.info(f"Node {self.own} of {self.count} is waiting for the others at {self.address}:{self.port}")
         try:
             self._store = store = TCPStore(self.address, self.port, None, self.own == 0, limit, multi_tenant=True)
-            store.add(ARRIVED, 1)
             if store.add(f"{ARRIVED}/{self.own}", 1) > 1:
                 raise UserError(f"NODE_RANK: another node at {self.address}:{self.port} is number {self.own} too")
+            store.add(ARRIVED, 1)
             while (arrived := store.add(ARRIVED, 0)) < self.count:
                 if time.monotonic() > deadline:
                     raise self.unmet(f"only {arrived} came")

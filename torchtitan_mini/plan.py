@@ -19,6 +19,7 @@ from torchtitan_mini.paths import user_path
 T = TypeVar("T")
 
 BYTES_VOCAB_SIZE = 257
+LEAST_FLEX_HEAD_DIM = 16
 PATH_KEYS = ("dump_folder", "dataset_path", "tokenizer_path", "initial_load_path")
 
 
@@ -56,7 +57,7 @@ class Plan:
     @property
     def resolved_config(self) -> Config:
         """A config that repeats the run from any directory, and on another number of ranks."""
-        return with_absolute_paths(with_global_batch(self.config, self.global_batch_size))
+        return with_absolute_paths(self.config.edited(training={"global_batch_size": self.global_batch_size}))
 
 
 def resolve(
@@ -88,6 +89,15 @@ def resolve_parts(
     return layout, shape
 
 
+def masking_problems(plan: Plan, on_gpu: bool) -> Iterator[str]:
+    if plan.document_end is None:
+        return
+    if plan.document_end >= plan.shape.vocab_size:
+        yield f"model.eos_id: {plan.document_end} is outside model.vocab_size {plan.shape.vocab_size}"
+    if on_gpu and plan.shape.head_dim < LEAST_FLEX_HEAD_DIM:
+        yield f"model.document_masking: on a GPU, this needs a model.head_dim of {LEAST_FLEX_HEAD_DIM} or more"
+
+
 def attempt(problems: list[str], function: Callable[..., T], *arguments: Any) -> T | None:
     try:
         return function(*arguments)
@@ -98,10 +108,6 @@ def attempt(problems: list[str], function: Callable[..., T], *arguments: Any) ->
 
 def global_batch_size(config: Config, layout: Layout) -> int:
     return config.training.global_batch_size or config.training.local_batch_size * layout.data_parallel
-
-
-def with_global_batch(config: Config, size: int) -> Config:
-    return config.model_copy(update={"training": config.training.model_copy(update={"global_batch_size": size})})
 
 
 def with_absolute_paths(config: Config) -> Config:

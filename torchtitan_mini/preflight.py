@@ -22,7 +22,7 @@ from torchtitan_mini.config.checks import optimizer_problems
 from torchtitan_mini.config.load import load_config
 from torchtitan_mini.config.schema import Config, OptimizerConfig
 from torchtitan_mini.convert.weights import Weights
-from torchtitan_mini.errors import refuse
+from torchtitan_mini.errors import UserError, refuse
 from torchtitan_mini.fit import require_fit
 from torchtitan_mini.model.flavors import ModelShape, written_shape
 from torchtitan_mini.model.llama import meta_llama
@@ -36,6 +36,7 @@ from torchtitan_mini.plan import (
     Plan,
     attempt,
     global_batch_size,
+    masking_problems,
     resolve,
     resolve_parts,
     validation_source,
@@ -132,7 +133,9 @@ def preflight(argv: list[str], world_size: int, ranks_on_node: int) -> Job:
     require_fit(resolve(config, world_size), ranks_on_node)
     tokenizer = _tokenizer(config, initial or checkpoint)
     plan = resolve(config, world_size, *([tokenizer.vocab_size, tokenizer.eos_id] if tokenizer else []))
-    refuse(_masking_problems(plan, tokenizer))
+    if config.model.document_masking and tokenizer is None and config.model.eos_id is None:
+        raise UserError("model.document_masking: token files do not say which token ends a document. Set model.eos_id")
+    refuse(masking_problems(plan, on_gpu=devices.gpu_count() > 0))
     require_fit(plan, ranks_on_node)
     if checkpoint:
         refuse(resume.resume_problems(plan, tokenizer, checkpoint))
@@ -157,15 +160,6 @@ def _tokenizer(config: Config, origin: Weights | Checkpoint | None) -> data.Toke
     return None
 
 
-def _masking_problems(plan: Plan, tokenizer: data.Tokenizer | None) -> Iterator[str]:
-    if plan.document_end is None:
-        return
-    if tokenizer is None and plan.config.model.eos_id is None:
-        yield "model.document_masking: token files do not say which token ends a document. Set model.eos_id"
-    elif plan.document_end >= plan.shape.vocab_size:
-        yield f"model.eos_id: {plan.document_end} is outside model.vocab_size {plan.shape.vocab_size}"
-
-
 def _optimizer_problems(config: OptimizerConfig, shape: ModelShape) -> list[str]:
     problems: list[str] = []
     if ":" in config.name:
@@ -181,11 +175,14 @@ def _optimizer_problems(config: OptimizerConfig, shape: ModelShape) -> list[str]
 
 
 def _machine_problems(config: Config, device: torch.device, ranks_on_node: int) -> Iterator[str]:
-    yield from compile_problems(config.compile, device)
-    yield from support.card_problems(config, devices.capability(device))
-    yield from support.machine_problems(config, ranks_on_node)
     if 0 < devices.gpu_count() < ranks_on_node:
         yield f"NGPU: is {ranks_on_node}, but this node shows {devices.gpu_count()} GPUs"
+        return  # This rank's device may not exist.
+    updates_on_host = config.training.enable_cpu_offload and "optimizer" in config.compile.components
+    yield from compile_problems(config.compile, for_cpu=updates_on_host or not devices.is_gpu(device))
+    yield from support.card_problems(config, devices.capability(device), ranks_on_node)
+    if support.uses_float8(config) and not find_spec("torchao"):
+        yield "model.converters: float8 needs the torchao package. Install it with `pip install torchao`"
     if config.profiling.enable_memory_snapshot and not devices.is_gpu(device):
         yield "profiling.enable_memory_snapshot: records the CUDA allocator, and this machine has no GPU"
     if config.metrics.enable_wandb and not find_spec("wandb"):

@@ -56,6 +56,10 @@ def _notes(job: Job, device: torch.device, dtype: torch.dtype) -> Iterator[str]:
         yield f"This {devices.name(device)} only emulates bfloat16: a step can take 10 to 100 times float32's time"
     if config.training.enable_cpu_offload and not devices.is_gpu(device):
         yield "training.enable_cpu_offload saves nothing without a GPU"
+    every, layers = config.activation_checkpoint.selective_ac_option, job.plan.shape.n_layers
+    is_written = "activation_checkpoint.selective_ac_option" in changed_keys(config)
+    if is_written and config.activation_checkpoint.mode == "selective" and every != "op" and int(every) > layers:
+        yield f"Nothing is recomputed: activation_checkpoint.selective_ac_option is above the model's {layers} layers"
     unread: dict[str, object] = {"tokenizer_path": config.model.tokenizer_path}
     unread |= {} if config.model.document_masking else {"eos_id": config.model.eos_id}
     if job.tokenizer is None and (keys := [f"model.{key}" for key, value in unread.items() if value is not None]):

@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from torchtitan_mini import device as devices
 from torchtitan_mini.build import build
-from torchtitan_mini.checkpoint.loading import Start, load
+from torchtitan_mini.checkpoint.loading import load
 from torchtitan_mini.checkpoint.saver import Saver
 from torchtitan_mini.checkpoint.team import Team
 from torchtitan_mini.checkpoint.tensors import TrainingState
@@ -36,8 +36,8 @@ from torchtitan_mini.validation import validation_loss
 log = logging.getLogger(__name__)
 
 
-def train(job: Job, device: torch.device, team: Team | None = None) -> int:
-    """Gives the exit status. Only a job that loads or saves needs a team."""
+def train(job: Job, device: torch.device, team: Team) -> int:
+    """Gives the exit status."""
     config, last = job.plan.config, job.plan.config.training.steps
     announce(job, device)
     with ExitStack() as stack:
@@ -73,7 +73,7 @@ def micro_batches(sequences: np.ndarray, rows: int, device: torch.device) -> lis
 class _Run:
     """The parts of a run, opened in order. `stack` closes them."""
 
-    def __init__(self, job: Job, device: torch.device, team: Team | None, stack: ExitStack) -> None:
+    def __init__(self, job: Job, device: torch.device, team: Team, stack: ExitStack) -> None:
         self.plan, self.config = plan, config = job.plan, job.plan.config
         self.train_step = build(plan, device)
         self.model, schedule = self.train_step.model, self.train_step.schedule
@@ -88,10 +88,10 @@ class _Run:
             log.info("The data starts afresh (checkpoint.exclude_from_loading)")
 
         state = TrainingState(schedule.optimizers)
-        self.start = start = load(job, state, self.data, team) if team else Start()
+        self.start = start = load(job, state, self.data, team)
         self.train_step.schedule = replace(schedule, steps=schedule.steps - start.schedule_start)
         self.history = History(start.tally)
-        self.saver = Saver(job, start, state, self.data, team) if team and config.checkpoint.enable else None
+        self.saver = Saver(job, start, state, self.data, team) if config.checkpoint.enable else None
 
         self.recorder = stack.enter_context(closing(Recorder(plan.dump_folder, config.metrics)))
         if dist.get_rank() == 0:

@@ -82,7 +82,7 @@ def with_shape_of(weights: Weights, config: Config) -> Config:
     taken = weights.model_keys | config.model.model_dump(exclude_unset=True, exclude_none=True)
     if "context_length" in taken:
         taken["context_length"] = max(taken["context_length"], config.training.seq_len)
-    return config.model_copy(update={"model": config.model.model_copy(update=taken)})
+    return config.edited(model=taken)
 
 
 def contradictions(weights: Weights, config: Config) -> Iterator[str]:

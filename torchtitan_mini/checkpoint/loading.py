@@ -4,8 +4,6 @@ import logging
 import uuid
 from dataclasses import dataclass, field
 
-from torch.distributed.tensor import DTensor
-
 from torchtitan_mini.checkpoint import folder as folders
 from torchtitan_mini.checkpoint import resume
 from torchtitan_mini.checkpoint.initial import initial_notes
@@ -17,7 +15,6 @@ from torchtitan_mini.convert.weights import Weights
 from torchtitan_mini.data import TrainingData
 from torchtitan_mini.metrics.history import Tally
 from torchtitan_mini.metrics.recorder import Mark
-from torchtitan_mini.model.init import whole
 from torchtitan_mini.model.llama import meta_llama
 from torchtitan_mini.parallel.shards import own_shard
 from torchtitan_mini.preflight import Job
@@ -107,7 +104,7 @@ def _load_initial(job: Job, initial: Weights, state: TrainingState, team: Team) 
 
     def fill() -> None:
         for name, weight in state.module.state_dict().items():
-            initial.fill(llama, name, *(own_shard if isinstance(weight, DTensor) else whole)(weight))
+            initial.fill(llama, name, *own_shard(weight))
 
     team.each(lambda: initial.verify(team.rank, team.size))
     team.each(fill)

@@ -14,7 +14,7 @@ from torchtitan_mini.data import Tokenizer
 from torchtitan_mini.errors import UserError
 from torchtitan_mini.model.flavors import ModelShape
 from torchtitan_mini.parallel.layout import Layout
-from torchtitan_mini.plan import Plan, with_absolute_paths, with_global_batch
+from torchtitan_mini.plan import Plan, with_absolute_paths
 
 NEW_RUN = "For a new run, choose another job.dump_folder"
 
@@ -55,7 +55,7 @@ def with_saved_batch(config: Config, layout: Layout, manifest: Manifest) -> Conf
     micro_batches, rest = divmod(saved, config.training.local_batch_size * layout.data_parallel)
     if config.training.global_batch_size or rest or (micro_batches > 1 and config.optimizer.early_step_in_backward):
         return config
-    return with_global_batch(config, saved)
+    return config.edited(training={"global_batch_size": saved})
 
 
 def starts_afresh(part: str, config: Config, manifest: Manifest, has_new_data: bool) -> bool:

@@ -24,6 +24,8 @@ def main(argv: list[str]) -> None:
     ranks, count = _number("NGPU", devices.gpu_count() or 1, least=1), _number("NNODES", 1, least=1)
     if beyond := sorted(shown_ranks() - set(range(ranks))):
         raise UserError(f"LOG_RANK: this node has no rank {beyond[0]}, since NGPU is {ranks}")
+    if count == 1 and _number("NODE_RANK", 0, least=0):
+        raise UserError("NODE_RANK: is above 0, but NNODES is 1. Set NNODES, or unset NODE_RANK")
     nodes = Nodes(count, *_place_among(count)) if count > 1 else Nodes()
     job = preflight(argv, ranks * count, ranks)
     if nodes.own == 0:

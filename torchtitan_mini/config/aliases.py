@@ -90,7 +90,7 @@ ALIASES: dict[str, Alias | Idle | Lacking] = {
     "metrics.save_for_all_ranks": Lacking("metrics for each rank"),
     "comm.mode": Lacking("simulated communication", "default"),
     "debug.deterministic_warn_only": Lacking("determinism that only warns"),
-    "memory_estimation.enable": Lacking("memory estimates by the run itself"),
+    "memory_estimation.enable": Lacking("memory estimates by the run itself (use `torchtitan-mini plan`)"),
     "fault_tolerance.enable": Lacking("fault tolerance"),
     # Keys that cannot matter.
     **_idle("job", "use_for_integration_test", "it marks a file for torchtitan's own tests"),
@@ -186,8 +186,10 @@ def foreign_problems(values: dict[str, Any], spellings: dict[str, str], config: 
 
 def foreign_notes(values: dict[str, Any], spellings: dict[str, str]) -> list[str]:
     keys_of_reason: dict[str, list[str]] = {}
+    # Without a path of its own, this key has made the tokenizer's folder the first weights.
+    gives_weights = values.get("checkpoint.initial_load_in_hf") and not values.get("checkpoint.initial_load_path")
     for key in values:
-        if entry := ALIASES.get(key):
+        if (entry := ALIASES.get(key)) and not (key == "checkpoint.initial_load_in_hf" and gives_weights):
             reason = entry.reason if isinstance(entry, Idle) else "this version has only that value"
             keys_of_reason.setdefault(reason, []).append(spellings[key])
     return [f"No effect, as {reason}: {', '.join(keys)}" for reason, keys in keys_of_reason.items()]

@@ -76,6 +76,15 @@ def idle_keys(config: Config) -> Iterator[str]:
     profiling = config.profiling
     if "profiling.profile_freq" in changed and not (profiling.enable_profiling or profiling.enable_memory_snapshot):
         yield "No effect while profiling is off: profiling.profile_freq"
+    steps = config.training.steps
+    if config.validation.enable and config.validation.freq > steps:
+        yield f"No validation runs: validation.freq is above training.steps {steps}"
+    if (profiling.enable_profiling or profiling.enable_memory_snapshot) and profiling.profile_freq > steps:
+        yield f"Nothing is profiled: profiling.profile_freq is above training.steps {steps}"
+    if config.checkpoint.keep_every and not config.checkpoint.keep_latest_k:
+        yield "No effect while checkpoint.keep_latest_k is 0: checkpoint.keep_every"
+    if config.optimizer.early_step_in_backward and "training.max_skipped_steps" in changed:
+        yield "No effect while optimizer.early_step_in_backward is true: training.max_skipped_steps"
     schedule = config.lr_scheduler
     if schedule.warmup_steps == 0 and schedule.warmup_start_factor is not None:
         yield "No effect while lr_scheduler.warmup_steps is 0: lr_scheduler.warmup_start_factor"

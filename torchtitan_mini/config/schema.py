@@ -349,3 +349,9 @@ class Config(Section):
 
     _notes: tuple[str, ...] = ()
     """Lines for the log, on written keys of torchtitan's that have no place above."""
+
+    def edited(self, **sections: dict[str, Any]) -> "Config":
+        """A copy with these keys changed, and not checked."""
+        return self.model_copy(
+            update={name: getattr(self, name).model_copy(update=values) for name, values in sections.items()}
+        )

@@ -16,6 +16,13 @@ def disable_autograd_cache() -> None:
     config.enable_autograd_cache = False
 
 
+def keep_saved_tensors() -> None:
+    """A compiled backward pass may overwrite what it has saved, and then refuses to be run in two halves."""
+    from torch._functorch import config
+
+    config.donated_buffer = False
+
+
 def allowing_graphs(count: int) -> AbstractContextManager[object]:
     """For one function. torch's own limit is 8."""
     return torch._dynamo.config.patch(recompile_limit=count)

@@ -16,6 +16,9 @@ Mask = Any
 
 def attend(q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> Tensor:
     """Each is (batch, heads, positions, head_dim), and k and v may have fewer heads."""
+    if mask is None and q.dtype == torch.float32 and devices.is_gpu(q.device):
+        # The only fused kernel for float32 takes no shared heads, and the fallback holds every score.
+        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
     if mask is None or isinstance(mask, Tensor):
         return F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=True)
     from torch.nn.attention.flex_attention import flex_attention

@@ -88,7 +88,7 @@ def coverage_problems(model: ShardedModel, members: list[Optimizer], who: str) -
 
 def _require_sharded(model: object) -> None:
     if not isinstance(model, ShardedModel):
-        raise UserError(f"Optimizers take the result of shard_module or build_model, not a {type(model).__name__}")
+        raise UserError(f"Optimizers take the result of shard_module, not a {type(model).__name__}")
 
 
 def _build_members(model: ShardedModel, groups: list[Group], config: OptimizerConfig) -> Iterator[Optimizer]:

@@ -46,7 +46,7 @@ def resolve_layout(config: ParallelismConfig, world_size: int) -> Layout:
         factors = " x ".join(f"{DEGREE_KEYS[name]} {degree}" for name, degree in asdict(layout).items())
         raise UserError(
             f"parallelism: {factors} is {layout.world_size} ranks, but the job has {world_size}. "
-            "Change a degree, or NGPU"
+            "Change a degree, or the number of GPUs (NGPU)"
         )
     return layout
 

@@ -9,6 +9,7 @@ from torch.distributed import pipelining
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
+from torchtitan_mini.internals.compiling import keep_saved_tensors
 from torchtitan_mini.internals.pipelining import MendedStage, present_timeout
 from torchtitan_mini.model.llama import Llama
 from torchtitan_mini.parallel.passes import reshard
@@ -65,6 +66,8 @@ class PipelinedPasses:
             MendedStage(m, m.index, number, stream.device, forms[m.index], forms[m.index + 1], group=group)
             for m in modules
         ]
+        if stages.schedule.endswith("ZeroBubble"):
+            keep_saved_tensors()  # For FlexAttention, which is compiled even in an eager block.
         # Left to itself, a schedule would also divide the gradients by its number of micro-batches.
         self._schedule: Any = getattr(pipelining, f"Schedule{stages.schedule}")(
             own if len(own) > 1 else own[0], stages.micro_batches, loss_fn=self._divide, scale_grads=False

@@ -1,11 +1,10 @@
-"""What float8 and async tensor parallelism need: of the config, of the card, and of this machine.
+"""What float8 and async tensor parallelism need: of the config and of the cards.
 
 Imports torch only to look at float8's layers, and never torchao or DTensor: a refusal comes at once, on any machine.
 """
 
 import re
 from collections.abc import Iterator
-from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from torchtitan_mini.config.schema import Config, Float8Config
@@ -112,7 +111,7 @@ def float8_shape_problems(config: Config, shape: ModelShape, layout: Layout) -> 
             )
 
 
-def card_problems(config: Config, capability: tuple[int, int] | None) -> Iterator[str]:
+def card_problems(config: Config, capability: tuple[int, int] | None, ranks_on_node: int) -> Iterator[str]:
     """`capability` is the GPU's compute capability, or None for a CPU."""
     float8 = config.quantize.linear.float8
     if uses_float8(config) and not float8.emulate and (capability or (0, 0)) < (8, 9):
@@ -127,11 +126,6 @@ def card_problems(config: Config, capability: tuple[int, int] | None) -> Iterato
         yield f"{GATHER}: on a CPU, this cannot carry blocks of model.norm_type np_layernorm. Turn this off"
     if config.parallelism.enable_async_tensor_parallel and not capability:
         yield f"{ASYNC}: needs CUDA, and there is no GPU. Turn this off: tensor parallelism gives the same run without"
-
-
-def machine_problems(config: Config, ranks_on_node: int) -> Iterator[str]:
-    if uses_float8(config) and not find_spec("torchao"):
-        yield "model.converters: float8 needs the torchao package. Install it with `pip install torchao`"
     if config.parallelism.enable_async_tensor_parallel and ranks_on_node % config.parallelism.tensor_parallel_degree:
         yield (
             f"{ASYNC}: reads other GPUs' memory, so parallelism.tensor_parallel_degree must divide the "

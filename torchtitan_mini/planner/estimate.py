@@ -10,7 +10,7 @@ from torchtitan_mini.model.llama import meta_llama
 from torchtitan_mini.plan import Plan
 from torchtitan_mini.planner.fake import fake_group
 from torchtitan_mini.planner.ledger import Usage, on_device
-from torchtitan_mini.planner.trace import edited, trace
+from torchtitan_mini.planner.trace import trace
 
 # Of a card, left for what no trace sees: fragmentation, the CUDA context, NCCL's buffers and kernels' workspaces.
 MARGIN = 0.1
@@ -49,7 +49,7 @@ def with_layers(plan: Plan, sizes: list[int]) -> Plan:
     parts[0].insert(0, "tok_embeddings")
     parts[-1] += ["norm", "output"]
     # A group's pattern may name a layer that is gone.
-    config = edited(plan.config, parallelism={"module_fqns_per_model_part": parts}, optimizer={"param_groups": []})
+    config = plan.config.edited(parallelism={"module_fqns_per_model_part": parts}, optimizer={"param_groups": []})
     return replace(plan, config=config, shape=replace(plan.shape, n_layers=sum(sizes)))
 
 
@@ -87,7 +87,7 @@ def _over_micro_batches(plan: Plan, card: Card, rank: int) -> Usage:
     def with_micro_batches(number: int) -> Usage:
         local = number * plan.config.parallelism.pipeline_parallel_microbatch_size
         batch = {"local_batch_size": local, "global_batch_size": local * plan.layout.data_parallel * plan.accumulation}
-        return _over_layers(replace(plan, config=edited(plan.config, training=batch)), card, rank)
+        return _over_layers(replace(plan, config=plan.config.edited(training=batch)), card, rank)
 
     return _extended(with_micro_batches(few), with_micro_batches(more), (stages.micro_batches - few) / (more - few))
 

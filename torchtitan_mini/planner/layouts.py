@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass
 from itertools import product
 from typing import Any, NamedTuple
 
+from torchtitan_mini.data.sources import default_lanes, is_stream, training_sources
 from torchtitan_mini.parallel.layout import DEGREE_KEYS, Layout
 from torchtitan_mini.plan import Plan
 
@@ -14,7 +15,8 @@ FLOPS_A_BYTE = 1000
 RULE = (
     "least overhead first, which is recomputation + pipeline bubble + communication, as shares of the step's FLOPs. "
     f"A byte costs {FLOPS_A_BYTE:,} FLOPs in a node of {NODE}, and up to {NODE * FLOPS_A_BYTE:,} between nodes. "
-    "Without a pipeline, FSDP's mostly overlap with the work, and count a quarter. "
+    "Without a pipeline, FSDP's mostly overlap with the work, and count a quarter. The bubble is 1F1B's. "
+    "Shown is the best for each pair of context and tensor degrees, and the best pipeline. "
     "This is an order to try them in, and promises no speed"
 )
 # The settings and the overhead of each. A forward pass is a third of a step; op repeats only its cheap operators.
@@ -46,6 +48,13 @@ class Choice:
             "parallelism": {DEGREE_KEYS[name]: degree for name, degree in asdict(self.layout).items()},
             "activation_checkpoint": RECOMPUTE[self.recompute][0],
         }
+
+
+def lanes_needed(plan: Plan, global_batch_size: int, data_ranks: int) -> int | None:
+    """A value for training.lanes, if the job streams and its own would not go round."""
+    training = plan.config.training
+    streams = any(map(is_stream, training_sources(training)))
+    return data_ranks if streams and (training.lanes or default_lanes(global_batch_size)) % data_ranks else None
 
 
 def divisors(number: int, most: int | None = None) -> list[int]:

@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 from torchtitan_mini import data
 from torchtitan_mini import device as devices
 from torchtitan_mini.checkpoint.initial import contradictions, open_initial, with_shape_of
+from torchtitan_mini.compiler import compile_problems
+from torchtitan_mini.config.checks import idle_keys
 from torchtitan_mini.config.load import load_config
 from torchtitan_mini.config.schema import Config
 from torchtitan_mini.device import CARDS, GIB, Card
@@ -14,7 +16,8 @@ from torchtitan_mini.model.llama import meta_llama
 from torchtitan_mini.optim.groups import assign_groups
 from torchtitan_mini.parallel.support import card_problems
 from torchtitan_mini.paths import user_path
-from torchtitan_mini.plan import BYTES_VOCAB_SIZE, Plan, attempt, resolve
+from torchtitan_mini.plan import BYTES_VOCAB_SIZE, Plan, attempt, masking_problems, resolve
+from torchtitan_mini.planner.layouts import NODE, lanes_needed
 
 
 @dataclass(frozen=True)
@@ -29,20 +32,32 @@ class Question:
 def ask(argv: list[str], gpus: int, card_name: str | None, memory_gib: float | None, mfu: float | None) -> Question:
     card = _card(card_name or "H100", memory_gib, gpus)
     config, problems = load_config(argv)
-    notes = []
+    notes = list(idle_keys(config))
+    if mfu and not card_name and not config.metrics.peak_tflops:
+        notes.append("--mfu: of an H100's peak. --card names another GPU, and metrics.peak_tflops its peak.")
     if (first := config.checkpoint.initial_load_path) and not user_path(first).exists():
+        if config.model.flavor == "debugmodel" and config.model.dim is None:
+            problems.append(
+                f"checkpoint.initial_load_path: {first} is not on this machine, and a plan downloads nothing. "
+                "Give its folder, or model.flavor"
+            )
         notes.append(f"checkpoint.initial_load_path: {first} is not on this machine, so [model] gives the shape.")
     elif first and (initial := attempt(problems, open_initial, first)):
         problems += contradictions(initial, config)
         config = with_shape_of(initial, config)
     plan = attempt(problems, resolve, config, gpus, attempt(problems, _vocabulary, config) or BYTES_VOCAB_SIZE)
-    problems += card_problems(config, card.capability)
+    problems += card_problems(config, card.capability, min(gpus, NODE))
+    problems += compile_problems(config.compile, for_cpu=False)
+    # Without the tokenizer, only a written EOS is known.
+    problems += masking_problems(replace(plan, eos_id=config.model.eos_id or 0), card.is_gpu) if plan else []
     peak = config.metrics.peak_tflops or devices.peak_tflops(card.name)
     if mfu and not peak:
         problems.append(f"--mfu: a {card.name} has no known peak. Set metrics.peak_tflops")
     refuse(problems)
     assert plan
     assign_groups(meta_llama(plan.shape), config.optimizer)
+    if lanes := lanes_needed(plan, plan.global_batch_size, plan.layout.data_parallel):
+        notes.append(f"training.lanes: set it to a multiple of {lanes}, or the trainer refuses this stream.")
     return Question(plan, card, mfu, peak, notes)
 
 
@@ -52,7 +67,7 @@ def _card(name: str, memory_gib: float | None, gpus: int) -> Card:
         if card.name == name.upper().replace(" ", "-"):
             return replace(card, memory=memory_gib * GIB) if memory_gib else card
     known = ", ".join(card.name for card in cards)
-    raise UserError(f"--card: {name!r} is none of {known}. For another, give --gpu-memory-gib")
+    raise UserError(f"--card: {name!r} is none of {known}. For another, leave --card out and give --gpu-memory-gib")
 
 
 def _vocabulary(config: Config) -> int | None:

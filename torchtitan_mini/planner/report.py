@@ -9,8 +9,9 @@ import tomli_w
 
 from torchtitan_mini.device import GIB
 from torchtitan_mini.fit import state_bytes
+from torchtitan_mini.plan import Plan
 from torchtitan_mini.planner.estimate import MARGIN, capacity, estimate
-from torchtitan_mini.planner.layouts import RULE, Choice
+from torchtitan_mini.planner.layouts import RULE, Choice, lanes_needed
 from torchtitan_mini.planner.ledger import HOST, KINDS
 from torchtitan_mini.planner.question import Question
 from torchtitan_mini.planner.search import MOST_GPUS, Search
@@ -52,12 +53,13 @@ def answer(question: Question, with_search: bool) -> dict[str, Any]:
     could_fit = report["fits"] or search.leanest(gpus)
     if with_search:
         report["layouts"] = [
-            _described(choice) | {"overhead": costs._asdict(), "peak_gib": found.peak / GIB}
+            _described(choice, plan) | {"overhead": costs._asdict(), "peak_gib": found.peak / GIB}
             for choice, costs, found in (search.best(ROWS) if could_fit else [])
         ]
     if not (report["fits"] or report.get("layouts", could_fit)):
         fewest = search.fewest_gpus()
-        report |= {"fewest_gpus": fewest and fewest.layout.world_size, "fewest_layout": fewest and _described(fewest)}
+        report["fewest_gpus"] = fewest and fewest.layout.world_size
+        report["fewest_layout"] = fewest and _described(fewest, plan)
     return report
 
 
@@ -65,8 +67,11 @@ def as_text(report: dict[str, Any]) -> str:
     return "\n".join([*_job_lines(report), *_advice_lines(report)])
 
 
-def _described(choice: Choice) -> dict[str, Any]:
-    return asdict(choice) | {"toml": tomli_w.dumps(choice.settings)}
+def _described(choice: Choice, plan: Plan) -> dict[str, Any]:
+    settings = choice.settings
+    if lanes := lanes_needed(plan, choice.global_batch_size, choice.layout.data_parallel):
+        settings["training"]["lanes"] = lanes
+    return asdict(choice) | {"toml": tomli_w.dumps(settings)}
 
 
 def _job_lines(report: dict[str, Any]) -> Iterator[str]:

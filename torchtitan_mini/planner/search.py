@@ -20,7 +20,7 @@ from torchtitan_mini.planner.estimate import Estimate, capacity, estimate, with_
 from torchtitan_mini.planner.fake import fake_group
 from torchtitan_mini.planner.layouts import NODE, RECOMPUTE, Choice, Overhead, choices, divisors, overhead
 from torchtitan_mini.planner.ledger import ACTIVATIONS
-from torchtitan_mini.planner.trace import edited, trace
+from torchtitan_mini.planner.trace import trace
 
 MOST_GPUS = 16384
 
@@ -104,8 +104,7 @@ class Search:
 
     def _kept_activations(self, tensor: int, recompute: str) -> float:
         """What a layer keeps of one sequence for the backward pass."""
-        config = edited(
-            self.plan.config,
+        config = self.plan.config.edited(
             training={"local_batch_size": 1, "global_batch_size": 1},
             activation_checkpoint=RECOMPUTE[recompute][0],
         )
@@ -119,5 +118,5 @@ class Search:
         return (fourth[ACTIVATIONS] - second[ACTIVATIONS]) / 2
 
     def _resolved(self, choice: Choice) -> Plan | None:
-        config = edited(self.plan.config, **choice.settings)
+        config = self.plan.config.edited(**choice.settings)
         return attempt([], resolve, config, choice.layout.world_size, self.plan.shape.vocab_size)

@@ -21,12 +21,6 @@ from torchtitan_mini.planner.fake import CPU, fake_tensors
 from torchtitan_mini.planner.ledger import GRADIENTS, OPTIMIZER, WEIGHTS, Ledger, Usage
 
 
-def edited(config: Config, **sections: dict[str, Any]) -> Config:
-    return config.model_copy(
-        update={name: getattr(config, name).model_copy(update=values) for name, values in sections.items()}
-    )
-
-
 def trace(plan: Plan, card: Card) -> list[tuple[str, Usage]]:
     """Inside `fake_group`: the fullest moment of each phase of its rank."""
     ledger, training = Ledger(), plan.config.training
@@ -70,13 +64,12 @@ def left_out(config: Config, card: Card) -> Iterator[str]:
     if card.is_gpu and config.model.document_masking:
         yield "document masking: traced as causal attention, without FlexAttention's block mask."
     if card.is_gpu and config.training.mixed_precision_param == "float32":
-        yield "float32: attention is taken to keep no scores, which a GPU may do if no fused kernel takes its inputs."
+        yield "float32: the copies of shared KV heads that a GPU's attention needs are not counted."
 
 
 def _as_traced(config: Config, card: Card) -> Config:
     is_bfloat16 = card.is_gpu and config.training.mixed_precision_param == "auto"
-    return edited(
-        config,
+    return config.edited(
         compile={"enable": False},
         model={"converters": [], "document_masking": config.model.document_masking and not card.is_gpu},
         parallelism={"enable_async_tensor_parallel": False},
