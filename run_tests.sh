@@ -1,8 +1,8 @@
 #!/usr/bin/env bash
-# Run the tests. Arguments go to pytest: -m "slow or network" runs those that the default leaves out.
+# Run the tests, two at a time. Arguments go to pytest: -m "slow or network" runs those that the default leaves out.
 set -euo pipefail
 ROOT=$(dirname "$(realpath "${BASH_SOURCE[0]}")")
 source "$ROOT/scripts/find_python.sh"
 find_python requirements.txt requirements-dev.txt
 cd "$ROOT"
-exec "$PYTHON" -m pytest "$@"
+exec "$PYTHON" -m pytest -n 2 "$@"

@@ -1,5 +1,6 @@
 """Run code on several ranks. They fork from a process that has torch imported, so a start costs little."""
 
+import collections
 import faulthandler
 import json
 import multiprocessing
@@ -21,13 +22,23 @@ CONTEXT.set_forkserver_preload(["pytest", "torchtitan_mini.trainer", "torch._ind
 TIMEOUT_SECONDS = 1500
 
 
+_RESERVED = collections.deque(maxlen=32)
+
+
+def free_port():
+    """It stays bound for a while, so that a test beside this one is not given it. A server can still listen on it."""
+    if len(_RESERVED) == _RESERVED.maxlen:
+        _RESERVED[0].close()
+    _RESERVED.append(holder := socket.socket())
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("127.0.0.1", 0))
+    return str(holder.getsockname()[1])
+
+
 def on_ranks(count, function, *arguments, gpu=False):
     """Each rank's result of a module-level function, under torchrun's variables. The first error is raised here."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
     shared = dict(os.environ, WORLD_SIZE=str(count), LOCAL_WORLD_SIZE=str(count))
-    shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)} | ({} if gpu else {"CUDA_VISIBLE_DEVICES": ""})
+    shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()} | ({} if gpu else {"CUDA_VISIBLE_DEVICES": ""})
     pipes, processes, results = {}, [], {}
     try:
         for rank in range(count):

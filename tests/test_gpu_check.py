@@ -12,7 +12,7 @@ SIGN_OF_A_RESULT = {
     "float8": "| all-gather |",
     "masking": "| masked |",
     "sharded_8b": "shard=8",
-    "sharded_70b": "shard=8, tensor=8",
+    "sharded_70b": "shard=8, context=1, tensor=8",
     "plan": "| llama3_70b | 64 | False |",
     "peer_1b": "| plain transformers loop",
     "peer_8b_width": "| plain transformers loop",

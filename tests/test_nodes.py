@@ -2,7 +2,6 @@
 
 import os
 import signal
-import socket
 import subprocess
 import time
 from contextlib import ExitStack, contextmanager
@@ -11,7 +10,7 @@ from unittest import mock
 
 import pytest
 from checkpoint_support import curve, is_last_rank, run, saving_run, steps_saved, write_tokens
-from ranks import ROOT, TIMEOUT_SECONDS, flags, launch, on_ranks
+from ranks import ROOT, TIMEOUT_SECONDS, flags, free_port, launch, on_ranks
 
 from torchtitan_mini import worker
 from torchtitan_mini.checkpoint import writing
@@ -38,12 +37,6 @@ def adam(groups):
     optimizer.register_step_pre_hook(before_step)
     return optimizer
 """
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return str(probe.getsockname()[1])
 
 
 @pytest.fixture
