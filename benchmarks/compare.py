@@ -63,7 +63,7 @@ def parse(argv: list[str] | None = None) -> argparse.Namespace:
     parser.add_argument("--seq-len", type=int, default=1024)
     parser.add_argument("--batch", type=int, default=4, help="the global batch")
     parser.add_argument("--our-batch", type=int, help="another for us, to compare each side at its best")
-    parser.add_argument("--precision", choices=["bfloat16", "float32"], help="default: bfloat16 where it is native")
+    parser.add_argument("--precision", choices=["bfloat16", "float32"], help="default: bfloat16 if native, but for tp2")
     parser.add_argument("--steps", type=int, default=6)
     parser.add_argument("--warmup", type=int, default=1, help="steps left out of the timing")
     parser.add_argument("--log-freq", type=int, default=1)
@@ -74,7 +74,10 @@ def parse(argv: list[str] | None = None) -> argparse.Namespace:
     options.model = SHAPES[options.shape] | {
         key: value for key, value in [("n_layers", options.layers), ("vocab_size", options.vocab_size)] if value
     }
-    options.precision = options.precision or ("bfloat16" if devices.has_bfloat16(devices.local_device()) else "float32")
+    if options.layout == "tp2" and options.precision == "bfloat16":
+        parser.error("under tensor parallelism alone, torchtitan computes in float32 whatever it is told")
+    is_native = devices.has_bfloat16(devices.local_device()) and options.layout != "tp2"
+    options.precision = options.precision or ("bfloat16" if is_native else "float32")
     if not options.peer_python and options.layout != "one":
         parser.error("the transformers loop runs on one rank only")
     return options
@@ -210,7 +213,7 @@ def main(options: argparse.Namespace) -> None:
     rates = {name: [rate for run in side for rate in run.rates] for name, side in runs.items()}
     our_rates = rates["torchtitan_mini"]
     print(f"\n{options.model}, {options.layout}, {options.precision}, batch {options.batch} x {options.seq_len}\n")
-    header("", "Tokens/s", "Ours over it (least, most)", "Peak GiB a rank", "First step, s", "Logged over measured")
+    header("", "Tokens/s", "Ours over it (least, most)", "Peak GiB a rank", "First step, s")
     for name, side in runs.items():
         ratio = statistics.median(our_rates) / statistics.median(rates[name])
         pairs = [ours / theirs for ours, theirs in zip(our_rates, rates[name], strict=True)]
@@ -221,11 +224,12 @@ def main(options: argparse.Namespace) -> None:
             "" if rates[name] is our_rates else f"{ratio:.2f} ({spread})",
             f"{max(run.memory_gib for run in side):.2f}",
             ", ".join(f"{run.first_step_seconds:.0f}" for run in side),
-            f"{statistics.median(check for run in side for check in run.logged_over_measured):.3f}",
         )
+    logged = statistics.median(check for run in runs["torchtitan_mini"] for check in run.logged_over_measured)
+    print(f"\nOur logged speed over the measured one: {logged:.3f}")
     peak = matmul_peak(options.precision) * (ranks if devices.gpu_count() else 1)
     share = statistics.median(our_rates) * flops / peak
-    print(f"\nOur share of the measured matmul peak of {peak / 1e9:,.0f} GFLOP/s: {share:.0%}")
+    print(f"Our share of the measured matmul peak of {peak / 1e9:,.0f} GFLOP/s: {share:.0%}")
 
 
 if __name__ == "__main__":

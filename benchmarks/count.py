@@ -61,7 +61,8 @@ def main() -> None:
     import compare
     from common import ROOT, flags, header, row
 
-    small = ["--shape=tiny", "--layers=8", "--seq-len=64", "--precision=bfloat16", "--steps=3", "--log-freq=10"]
+    small = ["--shape=tiny", "--layers=8", "--seq-len=64", "--steps=3", "--log-freq=10"]
+    small += [] if "tp2" in " ".join(sys.argv) else ["--precision=bfloat16"]
     options = compare.parse([*small, "--eager", *sys.argv[1:]])
     if not options.peer_python:
         sys.exit("This needs --peer-python")

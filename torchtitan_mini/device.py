@@ -186,5 +186,6 @@ def process_environment(ranks_on_node: int) -> dict[str, str]:
         return threads | {"PYTORCH_ALLOC_CONF": "expandable_segments:True"}
     # glibc unmaps large blocks as they are freed, so that every step would fault its activations in anew. The very
     # largest still go that way, since on the heap they leave holes: a quarter more memory at Llama 3's vocabulary.
-    keep_memory = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**40)}
+    # The threshold lies above a chunk of bfloat16 logits, whose faults would cost a tenth of the step.
+    keep_memory = {"MALLOC_MMAP_THRESHOLD_": str(96 * 2**20), "MALLOC_TRIM_THRESHOLD_": str(2**40)}
     return threads | keep_memory | {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
