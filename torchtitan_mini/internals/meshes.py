@@ -19,7 +19,9 @@ def joined(outer: DeviceMesh, inner: DeviceMesh) -> DeviceMesh:
 
 
 def set_group_timeout(group: dist.ProcessGroup | None, seconds: int) -> None:
-    dist.distributed_c10d._set_pg_timeout(timedelta(seconds=seconds), group)
+    """torch 2.14 has a public name for it, and warns at the private one."""
+    set_timeout = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout
+    set_timeout(timedelta(seconds=seconds), group)
 
 
 def all_to_all(parts: Tensor, group: dist.ProcessGroup) -> Tensor:
