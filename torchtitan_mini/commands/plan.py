@@ -21,8 +21,8 @@ def main(argv: list[str]) -> None:
         allow_abbrev=False,
     )
     parser.add_argument("--gpus", required=True, type=positive, metavar="N", help="in all nodes together")
-    parser.add_argument("--gpu-memory-gib", type=_amount, metavar="G", help="of one GPU (default: the card's)")
-    parser.add_argument("--card", metavar="NAME", help="such as A100 or H200, or cpu for gloo ranks (default: H100)")
+    parser.add_argument("--gpu-memory-gib", type=_amount, metavar="G", help="of one GPU: an H100, unless --card")
+    parser.add_argument("--card", metavar="NAME", help="such as A100 or H200, or cpu for gloo ranks")
     parser.add_argument("--search", action="store_true", help="rank the layouts that fit, at the same global batch")
     parser.add_argument("--mfu", type=_amount, metavar="PERCENT", help="also give the run's days and GPU-hours")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
