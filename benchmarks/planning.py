@@ -74,11 +74,28 @@ CASES = {
 }
 
 
+def _exchange_and_await_release(incoming: torch.Tensor, outgoing: torch.Tensor, *rest: object) -> None:
+    """gloo's thread can be the last to hold an exchange's buffers, and the profiler would miss their release."""
+    buffers = (incoming, outgoing)
+
+    def holders() -> list[int]:
+        return [torch._C._storage_Use_Count(buffer.untyped_storage()._cdata) for buffer in buffers]
+
+    before = holders()
+    dist.distributed_c10d.all_to_all_single(incoming.detach(), outgoing.detach(), *rest)
+    while holders() != before:
+        time.sleep(0.001)
+
+
 def measured_peak(settings: dict) -> int:
     """This rank's most bytes of tensors from the build to the end of step 2, by the device's own allocator."""
     plan, device = plan_from(settings, dist.get_world_size()), devices.local_device()
     cpu = torch.profiler.ProfilerActivity.CPU
-    with torch.profiler.profile(activities=[cpu], profile_memory=not devices.is_gpu(device)) as profile:
+    exchange = dist.all_to_all_single if devices.is_gpu(device) else _exchange_and_await_release
+    with (
+        patch.object(dist, "all_to_all_single", exchange),
+        torch.profiler.profile(activities=[cpu], profile_memory=not devices.is_gpu(device)) as profile,
+    ):
         step = build(plan, device)
         for number in (1, 2):
             step(number, random_batch(plan, device) * plan.accumulation)
