@@ -1,4 +1,4 @@
-"""The figures of docs/optimizers.md: python benchmarks/optimizers.py {update,memory,muon}"""
+"""The figures of docs/reference/optimizers.md: python benchmarks/optimizers.py {update,memory,muon}"""
 
 import argparse
 import statistics

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # From the checkout: sbatch --nodes 8 scripts/train.slurm --job.config_file llama3_70b.toml
-# Ten minutes before the time limit, the run saves and the job is queued again. See docs/launching.md.
+# Ten minutes before the time limit, the run saves and the job is queued again. See docs/reference/launching.md.
 #SBATCH --job-name=torchtitan-mini
 #SBATCH --ntasks-per-node=1
 #SBATCH --exclusive

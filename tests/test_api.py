@@ -12,7 +12,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import torchtitan_mini as mini
 
-PAGE = (ROOT / "docs" / "api.md").read_text()
+PAGE = (ROOT / "docs" / "reference" / "api.md").read_text()
 
 
 def test_the_example_in_the_docs_learns():
@@ -26,7 +26,7 @@ def test_the_example_in_the_docs_learns():
 def test_every_public_name_exists_and_is_documented():
     for name in mini.__all__:
         assert getattr(mini, name).__name__ == name
-        assert name in PAGE + (ROOT / "docs" / "models.md").read_text()
+        assert name in PAGE + (ROOT / "docs" / "reference" / "models.md").read_text()
 
 
 def network(seed=0):

@@ -1,4 +1,4 @@
-"""The whole public API: the build stages of docs/api.md, and the parts of a model of docs/models.md."""
+"""The whole public API: the build stages and the parts of a model, as api.md and models.md in the manual have them."""
 
 import importlib
 from typing import Any

@@ -219,7 +219,7 @@ def test_the_json_schema_is_current_and_judges_as_the_trainer_does():
 
 
 def test_the_reference_in_the_docs_is_current():
-    assert (ROOT / "docs" / "config.md").read_text().endswith(markdown_tables())
+    assert (ROOT / "docs" / "reference" / "config.md").read_text().endswith(markdown_tables())
 
 
 def test_every_whole_number_has_a_limit():

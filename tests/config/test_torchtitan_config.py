@@ -197,7 +197,7 @@ def test_a_path_into_the_checkout_gets_the_flag_to_use(load, text, message):
 
 
 def test_the_table_is_consistent_and_documented():
-    page = (ROOT / "docs" / "from-torchtitan.md").read_text()
+    page = (ROOT / "docs" / "reference" / "from-torchtitan.md").read_text()
     assert not ALIASES.keys() & all_keys().keys()
     for name, entry in ALIASES.items():
         if isinstance(entry, Alias):

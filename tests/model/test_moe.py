@@ -46,7 +46,7 @@ ZBV = PP2 | {
 
 
 def plain_sparse_layer(layer, x, terms):
-    """Token by token, from the definitions in docs/experts.md."""
+    """Token by token, from the definitions in docs/reference/experts.md."""
     moe, router = layer.moe, layer.router
     logits = x @ router.weight.T
     scores = logits.softmax(-1) if moe.score_func == "softmax" else logits.sigmoid()

@@ -17,7 +17,7 @@ RUN |= {"lr_scheduler.warmup_steps": 0, "lr_scheduler.decay_ratio": 0}
 
 
 def logical_rows(name, shape):
-    """The row numbers of each logical matrix, from the layout that docs/architecture.md states."""
+    """The row numbers of each logical matrix, from the layout that docs/reference/architecture.md states."""
     q_rows, gate_rows = shape.n_heads // shape.n_kv_heads * shape.head_dim, shape.ffn_hidden_dim // shape.n_kv_heads
     group = {
         "wqkv": [0] * q_rows + [1] * shape.head_dim + [2] * shape.head_dim,

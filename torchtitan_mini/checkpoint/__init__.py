@@ -1,1 +1,1 @@
-"""Saving, checking, keeping and resuming. See docs/checkpoints.md. `reading` needs no process group."""
+"""Saving, checking, keeping and resuming. See docs/reference/checkpoints.md. `reading` needs no process group."""

@@ -21,7 +21,7 @@ class Damaged(UserError):
 
 @dataclass(frozen=True)
 class Manifest:
-    """docs/checkpoints.md describes each field. One that is added to format 1 needs a default."""
+    """docs/reference/checkpoints.md describes each field. One that is added to format 1 needs a default."""
 
     run_id: str
     step: int

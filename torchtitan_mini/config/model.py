@@ -87,7 +87,7 @@ class MoEConfig(Section):
 
 class ModelConfig(Section):
     name: Text = "llama3"
-    """A family of docs/families.md, such as llama3 or qwen3. Or your own model, as package.module:Class."""
+    """A family of docs/reference/families.md, such as llama3 or qwen3. Or your own model, as package.module:Class."""
     flavor: Text = "debugmodel"
     """debugmodel, or one of the family's published sizes, such as 8B. The keys below override it."""
     tokenizer_path: Text | None = None

@@ -1,4 +1,4 @@
-"""The list of keys, as `--help` and as docs/config.md show it."""
+"""The list of keys, as `--help` and as docs/reference/config.md show it."""
 
 import json
 import sys

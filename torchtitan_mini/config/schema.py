@@ -1,4 +1,4 @@
-"""Every key, with its type, range, default and meaning. `--help` and docs/config.md are made from these classes."""
+"""Every key, with its type, range, default and meaning. `--help` and the manual are made from these classes."""
 
 from pathlib import Path
 from typing import Annotated, Any, Literal

@@ -1,1 +1,1 @@
-"""Hugging Face's and torchtitan's formats. See docs/huggingface.md and docs/from-torchtitan.md."""
+"""Hugging Face's and torchtitan's formats. See docs/reference/huggingface.md and docs/reference/from-torchtitan.md."""

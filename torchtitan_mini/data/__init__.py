@@ -1,4 +1,4 @@
-"""Tokenizers, sources and the order of the data. See docs/data.md. Nothing here imports torch."""
+"""Tokenizers, sources and the order of the data. See docs/reference/data.md. Nothing here imports torch."""
 
 from torchtitan_mini.data.catalog import Catalog
 from torchtitan_mini.data.sequences import inputs_and_labels

@@ -13,7 +13,7 @@ from torchtitan_mini.config.schema import Source, WeightedSource
 from torchtitan_mini.data.order import Mix, item_at, random_words
 
 State = dict[str, Any]
-"""Plain JSON values. docs/checkpoints.md describes them."""
+"""Plain JSON values. docs/reference/checkpoints.md describes them."""
 
 
 @dataclass(frozen=True)

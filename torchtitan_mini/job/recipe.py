@@ -26,7 +26,7 @@ from torchtitan_mini.utils.errors import attempt
 FIRST_NAME = "start"
 
 Record = dict[str, Any]
-"""Of a phase that has begun. docs/checkpoints.md describes it."""
+"""Of a phase that has begun. docs/reference/checkpoints.md describes it."""
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """What a module declares about itself. Everything outside model/ reads these answers, and guesses nothing.
 
-A module declares through plain attributes, which docs/models.md describes: `parameter_rules`, `tensor_parallel`,
-`context_parallel`, `sum_rules`, `flops_per_token` and `updated_buffers`.
+A module declares through plain attributes, which docs/reference/models.md describes: `parameter_rules`,
+`tensor_parallel`, `context_parallel`, `sum_rules`, `flops_per_token` and `updated_buffers`.
 """
 
 import inspect

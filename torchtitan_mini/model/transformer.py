@@ -1,4 +1,4 @@
-"""The decoder. To change it, subclass it or its parts: docs/models.md says what a module declares."""
+"""The decoder. To change it, subclass it or its parts: docs/reference/models.md says what a module declares."""
 
 from collections.abc import Callable
 
