@@ -39,6 +39,8 @@ class JobConfig(Section):
     """Log the resolved config at the start."""
     check_memory: bool = True
     """Refuse a job whose weights, gradients and optimizer state alone cannot fit, and a phase whose plan does not."""
+    max_restarts: Count = 0
+    """After a rank dies or hangs, start again from the newest checkpoint, this many times at most."""
 
 
 class ParamGroup(Section):
