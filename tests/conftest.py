@@ -30,6 +30,15 @@ def tiny_run(tmp_path):
     }
 
 
+@pytest.fixture(scope="session")
+def s3():
+    from support.s3 import Server
+
+    os.environ.update((server := Server()).environment)
+    yield server
+    server.close()
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda"):
         import torch

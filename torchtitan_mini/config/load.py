@@ -14,6 +14,7 @@ from pydantic_core import ErrorDetails
 from torchtitan_mini.config.aliases import ALIASES, foreign_notes, foreign_problems, own_values, translate
 from torchtitan_mini.config.flags import parse_flags
 from torchtitan_mini.config.keys import all_keys, nearest
+from torchtitan_mini.config.locations import url_problems
 from torchtitan_mini.config.phases import FIXED_KEYS, MOST_PHASES, Phase, in_phase
 from torchtitan_mini.config.schema import Config, ParamGroup, Section, WeightedSource
 from torchtitan_mini.config.validation import Task, ValidationSet
@@ -196,6 +197,10 @@ def _validate(values: dict[str, Any], problems: list[str]) -> Config:
     known = {name: value for name, value in values.items() if name in all_keys() or name.startswith(FREE_FORM)}
     for name in [name[:200] for name in values if name not in known][:PROBLEMS_TO_NAME]:
         problems.append(f"{name}: unknown key. The nearest is {nearest(name, [*all_keys(), *ALIASES])}")
+    for name in list(known):
+        if of_urls := list(url_problems(name, known[name])):
+            problems += of_urls
+            del known[name]
     for table in (prefix[:-1] for prefix in FREE_FORM):
         if not isinstance(known.get(table, {}), dict):
             problems.append(f"{table}: should be a table, not {known.pop(table)!r}")

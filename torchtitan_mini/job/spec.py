@@ -11,6 +11,7 @@ from torchtitan_mini.model.definition import ModelDefinition
 from torchtitan_mini.optim.clock import Pace, TokenClock
 from torchtitan_mini.parallel.layout import Layout
 from torchtitan_mini.parallel.stages import Stages, split_stages
+from torchtitan_mini.utils.urls import is_url
 
 PATH_KEYS = ("dump_folder", "dataset_path", "tokenizer_path", "initial_load_path")
 
@@ -94,7 +95,7 @@ def _absolute(value: Any, key: str = "") -> Any:
         return {name: _absolute(inner, name) for name, inner in value.items()}
     if isinstance(value, list):
         return [_absolute(inner) for inner in value]
-    if key in PATH_KEYS and value:
+    if key in PATH_KEYS and value and not is_url(value):
         path = os.path.expanduser(value)
         # A tokenizer or first weights may also be a name on the hub.
         if key in ("dump_folder", "dataset_path") or (value != "bytes" and os.path.exists(path)):
