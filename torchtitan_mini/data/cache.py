@@ -17,16 +17,16 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import IO, Any
 
-from torchtitan_mini.data.cache_folder import FORMAT, ContentHash, cache_folder, digest_of, write_json
+from torchtitan_mini.data.cache_folder import FORMAT, STATE_FOLDER, ContentHash, cache_folder, digest_of, write_json
 from torchtitan_mini.data.chat import chat_encoder, chat_template
 from torchtitan_mini.data.packing import Piece, check_kind, pack_in_batches, split_document, token_dtype
+from torchtitan_mini.data.remote_files import File
 from torchtitan_mini.data.sequences import ids_of
 from torchtitan_mini.data.texts import Text, holds_conversations
 from torchtitan_mini.data.token_files import npy_header
 from torchtitan_mini.data.tokenizers import Tokenizer
 from torchtitan_mini.utils.errors import UserError
 
-STATE_FOLDER = ".tokenize"
 SAVE_EVERY_SECONDS = 10.0
 
 
@@ -45,7 +45,7 @@ class Record:
     """What `sha256` would be for each text file alone."""
 
 
-def read_record(token_file: Path) -> Record | None:
+def read_record(token_file: File) -> Record | None:
     with suppress(OSError, ValueError, TypeError):
         return Record(**json.loads((token_file.parent / STATE_FOLDER / f"{token_file.stem}.json").read_text()))
     return None

@@ -14,6 +14,8 @@ from torchtitan_mini.utils.paths import user_path
 
 FORMAT = 1  # Raise it whenever the same file and tokenizer come to give other tokens, or other pieces.
 CLOCK_TICK_SECONDS = 2.0  # The coarsest file times in use.
+STATE_FOLDER = ".tokenize"  # Beside token files, with a record of each.
+TOKENIZE_NOTE = Path(STATE_FOLDER, "job.json")  # What `tokenize` made a folder's token files with.
 
 
 def cache_folder() -> Path:

@@ -1,22 +1,24 @@
-"""A local source as one run of tokens with random access: the user's token files, or the cache's."""
+"""A source that is no stream, as one run of tokens with random access: the user's token files, or the cache's."""
 
 import bisect
 import hashlib
 import json
 import logging
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from fractions import Fraction
 from itertools import accumulate, chain
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from torchtitan_mini.config.schema import Source
-from torchtitan_mini.data.cache import STATE_FOLDER, Record, read_record, tokenize_texts
-from torchtitan_mini.data.cache_folder import cache_folder, digest_of, replacing, stamp_of
+from torchtitan_mini.data.cache import Record, read_record, tokenize_texts
+from torchtitan_mini.data.cache_folder import TOKENIZE_NOTE, cache_folder, digest_of, replacing, stamp_of
 from torchtitan_mini.data.files import DataFiles, find_data_files
+from torchtitan_mini.data.remote_files import File, concurrently
 from torchtitan_mini.data.sequences import (
     as_sequence,
     check_ids,
@@ -25,7 +27,7 @@ from torchtitan_mini.data.sequences import (
     conversation_spans,
     ids_of,
 )
-from torchtitan_mini.data.sources import source_key
+from torchtitan_mini.data.sources import is_at_url, source_key
 from torchtitan_mini.data.texts import BuiltinText, texts_of
 from torchtitan_mini.data.token_files import TokenFile
 from torchtitan_mini.data.tokenizers import Tokenizer
@@ -33,7 +35,6 @@ from torchtitan_mini.utils.errors import UserError
 
 logger = logging.getLogger(__name__)
 
-TOKENIZE_NOTE = Path(STATE_FOLDER, "job.json")  # What `tokenize` made a folder's token files with.
 BLOCK_TOKENS = 1 << 20  # So many are checked at the start.
 # Tokens are known by this many even samples of this length, which cover a small corpus whole.
 SAMPLES, SAMPLE_TOKENS = 256, 1 << 14
@@ -55,12 +56,18 @@ class Corpus:
         self.name = source.dataset_path or source.dataset
         self._vocab_size, self._seq_len = vocab_size, seq_len
         try:
+            self.is_at_url = is_at_url(source)
             self._open(source, section, tokenizer, by_first_rules)
             self._ends = list(accumulate(file.length for file in self._files))
             self.tokens = self._ends[-1]
             if len({bool(file.dtype.names) for file in self._files}) > 1:
                 raise UserError(f"{self.name} holds the tokens of both text and conversations. Mix them as two sources")
             self.is_chat = is_chat = bool(self._files[0].dtype.names)
+            if is_chat and self.is_at_url:
+                raise UserError(
+                    f"{self.name} holds conversations, and packing those into sequences reads every token, which is "
+                    "not done at a URL. Copy them to each node"
+                )
             check_length(self.tokens, 0 if is_chat else seq_len, self.name)
             check_masking(self._read(0, min(self.tokens, BLOCK_TOKENS)), document_end, self.name)
             self._spans = self._conversation_spans(seq_len) if is_chat else None
@@ -83,10 +90,10 @@ class Corpus:
         self._found = found = find_data_files(source, section, by_first_rules) if source.dataset_path else builtin
         self._records: list[Record] = []
         if found.are_tokens:
-            self._files = [TokenFile(path, source.token_dtype) for path in found.paths]
+            self._files = list(self.map(lambda path: TokenFile(path, source.token_dtype), found.paths))
             for file in self._files:
                 check_ids(*file.first_ids, self._vocab_size, file.path)
-            for folder in sorted({path.parent for path in found.paths}):
+            for folder in dict.fromkeys(path.parent for path in found.paths):
                 _warn_of_another_tokenizer(folder, tokenizer)
             self._found_ends = list(accumulate(file.length for file in self._files))
             return
@@ -99,6 +106,11 @@ class Corpus:
         self._files, self._records = [TokenFile(each.path) for each in tokenized], [each.record for each in tokenized]
         self._found_ends = list(accumulate(chain(*(record.file_tokens for record in self._records))))
         _warn_of_copies(found.paths, self._records)
+
+    @property
+    def map(self) -> Callable[..., Iterator[Any]]:
+        """For a function that reads from it."""
+        return concurrently if self.is_at_url else map
 
     def sequences_at(self, seq_len: int) -> int:
         """How many of that length there are to train on."""
@@ -129,7 +141,8 @@ class Corpus:
         return not self._found.are_tokens
 
     def shares_files_with(self, other: "Corpus") -> bool:
-        return not set(map(Path.resolve, self._found.paths)).isdisjoint(map(Path.resolve, other._found.paths))
+        own = {path.resolve() for path in self._found.paths}
+        return any(path.resolve() in own for path in other._found.paths)
 
     def files_of(self, index: int) -> list[str]:
         """The user's files that a sequence comes from."""
@@ -142,21 +155,25 @@ class Corpus:
 
     def _read(self, start: int, count: int) -> np.ndarray:
         parts = []
-        for file, tokens in self._parts(start, start + count):
+        for file, tokens in self._parts([(start, start + count)]):
             check_ids(int(ids_of(tokens).min()), int(ids_of(tokens).max()), self._vocab_size, file.path)
             parts.append(np.array(tokens, None if tokens.dtype.names else np.int64))
         return np.concatenate(parts)
 
-    def _parts(self, start: int, stop: int) -> Iterator[tuple[TokenFile, np.ndarray]]:
-        while start < stop:
-            index = bisect.bisect_right(self._ends, start)
-            file, end = self._files[index], self._ends[index]
-            yield file, file.read(start - (end - file.length), min(stop, end) - start)
-            start = end
+    def _parts(self, stretches: list[tuple[int, int]]) -> Iterator[tuple[TokenFile, np.ndarray]]:
+        """The tokens from each start to its stop, file by file."""
+        ranges = []
+        for start, stop in stretches:
+            while start < stop:
+                index = bisect.bisect_right(self._ends, start)
+                file, end = self._files[index], self._ends[index]
+                ranges.append((file, start - (end - file.length), min(stop, end) - start))
+                start = end
+        return (self.map if ranges[1:] else map)(lambda part: (part[0], part[0].read(*part[1:])), ranges)
 
     def _conversation_spans(self, seq_len: int) -> np.ndarray:
         """Finding them reads every token, so they are kept in the cache."""
-        stamp, is_settled = stamp_of([file.path for file in self._files])
+        stamp, is_settled = stamp_of([Path(str(file.path)) for file in self._files])
         kept = cache_folder() / "spans" / f"{digest_of(stamp, seq_len)}.npz"
         with suppress(OSError, ValueError, EOFError, zipfile.BadZipFile), np.load(kept) as archive:
             return archive["spans"]
@@ -168,13 +185,14 @@ class Corpus:
 
     def _identities(self) -> list[str]:
         samples = hashlib.sha256()
-        for start in range(0, self.tokens, max(SAMPLE_TOKENS, self.tokens // SAMPLES)):
-            for _, tokens in self._parts(start, min(start + SAMPLE_TOKENS, self.tokens)):
-                samples.update(as_sequence(tokens).astype("<i8").tobytes())
+        starts = range(0, self.tokens, max(SAMPLE_TOKENS, self.tokens // SAMPLES))
+        for _, tokens in self._parts([(start, min(start + SAMPLE_TOKENS, self.tokens)) for start in starts]):
+            samples.update(as_sequence(tokens).astype("<i8").tobytes())
         digests = [samples.hexdigest()]
         # All the tokens of a text have been hashed, and `tokenize` leaves those hashes beside its output.
-        has_notes = (self._files[0].path.parent / STATE_FOLDER).is_dir()
-        records = self._records or list(filter(None, (read_record(file.path) for file in self._files if has_notes)))
+        records, paths = self._records, [file.path for file in self._files]
+        if not records and (first := read_record(paths[0])):
+            records = [first, *filter(None, self.map(read_record, paths[1:]))]
         if len(records) == len(self._files):
             whole = digest_of(*chain(*(record.file_hashes or [str(record.sha256)] for record in records)))
             digests.insert(0 if self._records else 1, whole)
@@ -197,7 +215,7 @@ class Corpus:
         return ", ".join(facts)
 
 
-def _warn_of_another_tokenizer(folder: Path, tokenizer: Tokenizer | None) -> None:
+def _warn_of_another_tokenizer(folder: File, tokenizer: Tokenizer | None) -> None:
     """No error, since one tokenizer may come as a .model and as a tokenizer.json."""
     with suppress(OSError, ValueError):
         if tokenizer and json.loads((folder / TOKENIZE_NOTE).read_text())["tokenizer"] != tokenizer.fingerprint:

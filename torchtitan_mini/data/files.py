@@ -5,18 +5,21 @@ import json
 import os
 import re
 import stat
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache
+from itertools import compress, islice
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from torchtitan_mini.config.schema import Source
 from torchtitan_mini.data.archives import ARCHIVE_ERRORS, unpacked
 from torchtitan_mini.data.formats import KNOWN_ENDINGS, TEXT_FORMATS, TOKEN_FORMATS, compression_of, format_of
+from torchtitan_mini.data.remote_files import File, concurrently, matches_at
 from torchtitan_mini.data.token_files import is_megatron_index
 from torchtitan_mini.utils.errors import UserError
-from torchtitan_mini.utils.paths import user_path
+from torchtitan_mini.utils.paths import user_location
+from torchtitan_mini.utils.urls import Url
 
 # A folder with any of these is read for these alone, as the first release read it.
 FIRST_FORMATS = (".txt", ".jsonl", ".json", ".csv", ".parquet", ".npy")
@@ -29,6 +32,7 @@ BESIDE_TOKENS = re.compile(
 RUN_MARKS = (("config.toml", "metrics.jsonl"), ("manifest.json", ".metadata"))  # A dump folder; a checkpoint.
 RUN_OUTPUT = re.compile(r"metrics(\.\d+)?\.jsonl|wandb|profile_traces?")
 BYTES_TO_COMPARE = 1 << 12
+FILES_AT_A_GLANCE, MANY_TOKEN_FILES = 256, 64
 MAP_OUTPUT = re.compile(r"cache-[0-9a-f]{16}.*\.arrow")  # What `datasets` computes from a saved table lies beside it.
 # The files of `tokenize` and of `save_to_disk` say how many they are.
 NUMBERED = {
@@ -38,7 +42,8 @@ NUMBERED = {
 
 
 class DataFiles(NamedTuple):
-    paths: list[Path]
+    paths: list[Any]
+    """Each a Path, or at a URL a RemoteFile."""
     sizes: list[int]
     are_tokens: bool
     others: list[Path]
@@ -53,32 +58,88 @@ def token_file_name(index: int, count: int) -> str:
 def find_data_files(source: Source, section: str = "training", by_first_rules: bool = False) -> DataFiles:
     """Of a file, folder, glob or Megatron prefix. `by_first_rules` gives those that the first release took."""
     assert source.dataset_path
-    path = user_path(source.dataset_path)
+    path = user_location(source.dataset_path)
     try:
-        root, matches = _matches(path)
-        found = _without_runs(root, {file for match in matches for file in _files_under(match)})
-        if by_first_rules:
-            chosen = {file for file in found if format_of(file) in FIRST_FORMATS}
-        else:
-            chosen = _c4_files(root, found, source) or _chosen(found, set(matches), source, section)
-        files, others = (sorted(files, key=lambda file: file.parts) for files in (chosen, found - chosen))
-        if not files:
-            there = f", such as {others[0].name}" if others and others != [path] else ""
-            wanted = " or ".join(TOKEN_FORMATS) + ", since token_dtype is set" if source.token_dtype else KNOWN_ENDINGS
-            raise UserError(f"found no data file at {path}, but {len(others)} other{there}. Names end in {wanted}")
-        sizes = sizes_of(files)
+        if isinstance(path, Url):
+            return _find_at_url(path, source, by_first_rules)
+        return _find_at_path(path, source, section, by_first_rules)
     except OSError as error:
         raise UserError(f"cannot read {error.filename}: {error.strerror}") from error
-    kinds = {format_of(file) not in TEXT_FORMATS: file.name for file in reversed(files)}
-    if len(kinds) > 1:
-        raise UserError(f"{path} holds both text and tokens ({kinds[False]}, {kinds[True]}). Choose with a glob")
-    if packed := next(filter(compression_of, files), None):
-        if True in kinds:
-            raise UserError(f"{packed} is compressed, and token files are read in place. Unpack it")
+
+
+def are_plainly_tokens(source: Source) -> bool:
+    """Whether that shows without a listing. Every rank asks, and a large corpus is listed by one alone."""
+    assert source.dataset_path
+    if isinstance(path := user_location(source.dataset_path), Url):
+        return True
+    with suppress(OSError):
+        first = islice((file for match in _matches(path)[1] for file in _files_under(match)), FILES_AT_A_GLANCE)
+        formats = [format_of(file) for file in first if not BESIDE_TOKENS.fullmatch(file.name)]
+        has_text = not source.token_dtype and any(each in TEXT_FORMATS for each in formats)
+        return not has_text and sum(each in TOKEN_FORMATS for each in formats) >= MANY_TOKEN_FILES
+    return False
+
+
+def _find_at_path(path: Path, source: Source, section: str, by_first_rules: bool) -> DataFiles:
+    root, matches = _matches(path)
+    found = _without_runs(root, {file for match in matches for file in _files_under(match)}, os.path.exists)
+    if by_first_rules:
+        chosen = _of_first_formats(found)
+    elif not (chosen := _c4_files(root, found, source) if root == path else set()):
+        saved, rest = _saved_data_sets(found, set(matches), source, section)
+        indices = [file for file in rest if file.suffix == ".idx" and is_megatron_index(file)]
+        chosen = _chosen(rest, set(matches), indices, source, path)
+        chosen |= saved if indices or not source.token_dtype else set()
+    files, others = _in_order(chosen, found, source, path)
+    sizes, are_tokens = sizes_of(files), _are_tokens(files, path)
+    if any(map(compression_of, files)):
         refuse_unpacked_copies(files, lambda file: file.open("rb"))
     if path.is_dir():
         _check_none_is_missing(files)
-    return DataFiles(files, sizes, True in kinds, [file for file in others if file.suffix != ".idx"])
+    return DataFiles(files, sizes, are_tokens, others)
+
+
+def _find_at_url(url: Url, source: Source, by_first_rules: bool) -> DataFiles:
+    """The rules for a path, on the names of a listing."""
+    root, found, named, is_folder = matches_at(url)
+    found = _without_runs(Path(), found, lambda name: (root / Path(name)).exists())
+    if by_first_rules:
+        chosen = _of_first_formats(found)
+    else:
+        indices = [name for name in found if name.suffix == ".idx"]
+        are_megatrons = concurrently(is_megatron_index, (root / name for name in indices))
+        chosen = _chosen(found, named, compress(indices, are_megatrons), source, Path(url.name))
+    names, others = _in_order(chosen, found, source, url)
+    files = [root / name for name in names]
+    if not _are_tokens(files, url):
+        raise UserError(
+            f"{files[0]} is text, and only token files are read from a URL. Run `torchtitan-mini tokenize` on a local "
+            "copy, and upload its output"
+        )
+    if source.dataset_split:
+        raise _has_no_splits(source)
+    if is_folder:
+        _check_none_is_missing(files)
+    return DataFiles(files, [file.size for file in files], True, others)
+
+
+def _in_order(chosen: set[Path], found: set[Path], source: Source, path: Path | Url) -> tuple[list[Path], list[Path]]:
+    """The files to read, and the others."""
+    files, others = (sorted(files, key=lambda file: file.parts) for files in (chosen, found - chosen))
+    if not files:
+        there = f", such as {others[0].name}" if others and others != [path] else ""
+        wanted = " or ".join(TOKEN_FORMATS) + ", since token_dtype is set" if source.token_dtype else KNOWN_ENDINGS
+        raise UserError(f"found no data file at {path}, but {len(others)} other{there}. Names end in {wanted}")
+    return files, [file for file in others if file.suffix != ".idx"]
+
+
+def _are_tokens(files: Sequence[File], path: Path | Url) -> bool:
+    kinds = {format_of(file) not in TEXT_FORMATS: file.name for file in reversed(files)}
+    if len(kinds) > 1:
+        raise UserError(f"{path} holds both text and tokens ({kinds[False]}, {kinds[True]}). Choose with a glob")
+    if True in kinds and (packed := next(filter(compression_of, files), None)):
+        raise UserError(f"{packed} is compressed, and token files are read in place. Unpack it")
+    return True in kinds
 
 
 def _matches(path: Path) -> tuple[Path, list[Path]]:
@@ -101,16 +162,17 @@ def _files_under(path: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
     if not path.is_dir():
         yield path
     elif (real := path.resolve()) not in above:  # A link may lead back up.
-        for entry in list(os.scandir(path)):
-            if not entry.name.startswith("."):
-                yield from _files_under(path / entry.name, (*above, real)) if entry.is_dir() else [path / entry.name]
+        with os.scandir(path) as entries:
+            for entry in entries:
+                if not (name := entry.name).startswith("."):
+                    yield from _files_under(path / name, (*above, real)) if entry.is_dir() else [path / name]
 
 
-def _without_runs(root: Path, files: set[Path]) -> set[Path]:
+def _without_runs(root: Path, files: set[Path], exists: Callable[[str], bool]) -> set[Path]:
     """A run may write into its own corpus, and must then not find its metrics there."""
 
     def is_run(folder: str) -> bool:
-        return any(all(os.path.exists(os.path.join(folder, name)) for name in marks) for marks in RUN_MARKS)
+        return any(all(exists(os.path.join(folder, name)) for name in marks) for marks in RUN_MARKS)
 
     @cache
     def lies_in_run(folder: tuple[str, ...]) -> bool:
@@ -123,7 +185,7 @@ def _without_runs(root: Path, files: set[Path]) -> set[Path]:
 
 def _c4_files(root: Path, found: set[Path], source: Source) -> set[Path]:
     """torchtitan's users name C4 and give a copy of its repository, which has other splits and languages too."""
-    if source.dataset not in C4_SPLITS or source.dataset_split or root != user_path(source.dataset_path or ""):
+    if source.dataset not in C4_SPLITS or source.dataset_split:
         return set()
     for folder in (root / "en", root):
         shards = {split: set(folder.glob(f"c4-{split}.*")) & found for split in C4_SPLITS.values()}
@@ -134,19 +196,26 @@ def _c4_files(root: Path, found: set[Path], source: Source) -> set[Path]:
     return set()
 
 
-def _chosen(found: set[Path], matches: set[Path], source: Source, section: str) -> set[Path]:
+def _of_first_formats(files: set[Path]) -> set[Path]:
+    return {file for file in files if format_of(file) in FIRST_FORMATS}
+
+
+def _chosen(found: set[Path], matches: set[Path], indices: Iterable[Path], source: Source, path: Path) -> set[Path]:
     """A file that is named or matched is read for its ending. In a folder, it depends on the company."""
-    saved, found = _saved_data_sets(found, matches, source, section)
     named, inside = found & matches, set(filter(format_of, found - matches))
-    pairs = {file.with_suffix(".bin") for file in found if file.suffix == ".idx" and is_megatron_index(file)}
+    pairs = {file.with_suffix(".bin") for file in indices}
     data = {file for file in inside if not BESIDE_TOKENS.fullmatch(file.name)}
-    first = {file for file in inside if format_of(file) in FIRST_FORMATS}
+    first = _of_first_formats(inside)
     if source.token_dtype and not pairs:
-        is_lone = named == {user_path(source.dataset_path or "")}  # It may have any ending.
+        is_lone = named == {path}  # It may have any ending.
         return named if is_lone else {file for file in data | named if format_of(file) in TOKEN_FORMATS}
     if not pairs and (first & data or not data):
         data = first
-    return saved | pairs | data | set(filter(format_of, named))
+    return pairs | data | set(filter(format_of, named))
+
+
+def _has_no_splits(source: Source) -> UserError:
+    return UserError(f"{source.dataset_path} has no splits, and is read whole. Leave dataset_split out")
 
 
 def _saved_data_sets(found: set[Path], matches: set[Path], source: Source, section: str) -> tuple[set[Path], set[Path]]:
@@ -159,7 +228,7 @@ def _saved_data_sets(found: set[Path], matches: set[Path], source: Source, secti
     if len(matches) > 1:
         found = found - {file for file in arrows if MAP_OUTPUT.fullmatch(file.name)}
     if source.dataset_split and all(note.name == "state.json" for note in notes):
-        raise UserError(f"{source.dataset_path} has no splits, and is read whole. Leave dataset_split out")
+        raise _has_no_splits(source)
     for note in sorted(notes, key=lambda file: len(file.parts)):
         if note not in found or (note.name == "state.json" and note.with_name("dataset_info.json") not in found):
             continue
@@ -210,11 +279,11 @@ def refuse_unpacked_copies(files: list[Path], opened: Callable[[Path], IO[bytes]
             raise UserError(f"{twin} and {file} hold the same text, which would be read twice. Keep or choose one")
 
 
-def _check_none_is_missing(files: list[Path]) -> None:
+def _check_none_is_missing(files: Sequence[File]) -> None:
     present = set(files)
     for pattern, advice in NUMBERED.items():
         sets = {(file.parent, match.groups()) for file in files if (match := re.fullmatch(pattern, file.name))}
-        for folder, (stem, count, ending) in sorted(sets):
+        for folder, (stem, count, ending) in sorted(sets, key=str):
             for index in range(int(count)):
                 if (file := folder / f"{stem}-{index:0{len(count)}}-of-{count}{ending}") not in present:
                     raise UserError(f"{file} is missing. {advice}")

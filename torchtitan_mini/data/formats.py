@@ -1,9 +1,9 @@
 """What a file's name and first bytes say of it."""
 
 import os
-from pathlib import Path
 
 from torchtitan_mini.data.archives import COMPRESSIONS
+from torchtitan_mini.data.remote_files import File
 from torchtitan_mini.utils.errors import UserError
 
 TEXT_FORMATS = (".txt", ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow")
@@ -13,21 +13,21 @@ KNOWN_ENDINGS = f"{', '.join(TEXT_FORMATS)} (each also as {', '.join(COMPRESSION
 LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 
 
-def compression_of(path: Path) -> str | None:
+def compression_of(path: File) -> str | None:
     return ending if (ending := path.suffix.lower()) in COMPRESSIONS else None
 
 
-def format_of(path: Path) -> str | None:
+def format_of(path: File) -> str | None:
     stem, ending = os.path.splitext(path.name.lower())
     ending = os.path.splitext(stem)[1] if ending in COMPRESSIONS else ending
     return ending if ending in TEXT_FORMATS or ending in TOKEN_FORMATS else None
 
 
-def _may_be_empty(path: Path) -> bool:
+def _may_be_empty(path: File) -> bool:
     return not compression_of(path) and format_of(path) in (".txt", ".jsonl", ".ndjson", ".json", ".csv", ".tsv")
 
 
-def refuse_stand_in(path: Path, start: bytes) -> None:
+def refuse_stand_in(path: File, start: bytes) -> None:
     """What a failed download leaves in the place of a file."""
     if start.startswith(LFS_POINTER):
         raise UserError(f"{path} is a Git LFS pointer, and not the file that it stands for. Run `git lfs pull`")

@@ -5,10 +5,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from torchtitan_mini.config.schema import Source, TrainingConfig, WeightedSource
-from torchtitan_mini.data.files import find_data_files
+from torchtitan_mini.data.files import are_plainly_tokens, find_data_files
 from torchtitan_mini.data.formats import format_of
 from torchtitan_mini.data.hub import is_hub_name
 from torchtitan_mini.utils.errors import UserError
+from torchtitan_mini.utils.paths import user_location
+from torchtitan_mini.utils.urls import Url
 
 # Name: repository, config and split.
 NAMED_STREAMS = {"c4": ("allenai/c4", "en", "train"), "c4_validation": ("allenai/c4", "en", "validation")}
@@ -17,6 +19,10 @@ MAX_DEFAULT_LANES = 64  # Each lane keeps a shard open, and one rank may own the
 
 def is_stream(source: Source) -> bool:
     return source.dataset_path is None and source.dataset != "builtin"
+
+
+def is_at_url(source: Source) -> bool:
+    return bool(source.dataset_path) and isinstance(user_location(source.dataset_path or ""), Url)
 
 
 def training_sources(training: TrainingConfig) -> list[WeightedSource]:
@@ -34,6 +40,8 @@ def source_key(source: Source, section: str) -> str:
 
 def _kind(source: Source, section: str = "training") -> str:
     """Of a source that is no stream: tokens, text or table."""
+    if source.dataset_path and not _set_keys(source, "text_column") and are_plainly_tokens(source):
+        return "tokens"
     files = find_data_files(source, section) if source.dataset_path else None
     if files and files.are_tokens:
         return "tokens"

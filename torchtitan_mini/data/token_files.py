@@ -10,6 +10,7 @@ from typing import IO, NamedTuple
 import numpy as np
 
 from torchtitan_mini.data.formats import LFS_POINTER, refuse_stand_in
+from torchtitan_mini.data.remote_files import File, RemoteFile
 from torchtitan_mini.utils.errors import UserError
 
 # `first` marks where a conversation starts.
@@ -32,10 +33,10 @@ class _Array(NamedTuple):
 
 
 class TokenFile:
-    def __init__(self, path: Path, token_dtype: str | None = None) -> None:
+    def __init__(self, path: File, token_dtype: str | None = None) -> None:
         self.path = path
         with path.open("rb") as file:
-            size = os.fstat(file.fileno()).st_size
+            self._size = size = _size_of(file)
             self.dtype, self._offset, self.length = _array_in(path, file, size, token_dtype)
             if size != (expected := self._offset + self.length * self.dtype.itemsize):
                 cause = "It is cut short" if size < expected else "It has more after them, such as a second array"
@@ -54,8 +55,14 @@ class TokenFile:
 
     def read(self, start: int, count: int) -> np.ndarray:
         """Mapped for one read only, so that neither open files nor resident pages pile up over a run."""
+        offset = self._offset + start * self.dtype.itemsize
+        if isinstance(self.path, RemoteFile):
+            return np.frombuffer(self.path.read_range(offset, count * self.dtype.itemsize), self.dtype)
         try:
-            return np.memmap(str(self.path), self.dtype, "r", self._offset + start * self.dtype.itemsize, (count,))
+            with self.path.open("rb", buffering=0) as file:
+                if (size := _size_of(file)) != self._size:
+                    raise ValueError(f"it has {size:,} bytes, and had {self._size:,} at the start")
+                return np.memmap(file, self.dtype, "r", offset, (count,))
         except (OSError, ValueError) as error:
             raise UserError(f"{self.path} can no longer be read: {error}") from error
 
@@ -67,7 +74,7 @@ def npy_header(dtype: np.dtype, length: int) -> bytes:
     return header.getvalue()
 
 
-def is_megatron_index(path: Path) -> bool:
+def is_megatron_index(path: File) -> bool:
     """Beside a .bin, also one that cannot be read. Or else a folder's README.txt would be trained on in its place."""
     with suppress(OSError), path.open("rb") as file:
         start = file.read(64)
@@ -76,11 +83,18 @@ def is_megatron_index(path: Path) -> bool:
     return False
 
 
-def _array_in(path: Path, file: IO[bytes], size: int, token_dtype: str | None) -> _Array:
+def _size_of(file: IO[bytes]) -> int:
+    size = file.seek(0, os.SEEK_END)
+    file.seek(0)
+    return size
+
+
+def _array_in(path: File, file: IO[bytes], size: int, token_dtype: str | None) -> _Array:
     start = file.read(64)
     refuse_stand_in(path, start)
     index = path.with_suffix(".idx")
-    if path.suffix == ".bin" and (is_megatron_index(index) if token_dtype else os.path.lexists(index)):
+    has_index = path.suffix == ".bin" and (os.path.lexists(index) if isinstance(index, Path) else index.exists())
+    if has_index and (not token_dtype or is_megatron_index(index)):
         return _megatron_array(index)
     if start.startswith(np.lib.format.MAGIC_PREFIX):
         return _npy_array(path, file)
@@ -100,7 +114,7 @@ def _array_in(path: Path, file: IO[bytes], size: int, token_dtype: str | None) -
     return _Array(dtype, 0, -(-size // dtype.itemsize))
 
 
-def _npy_array(path: Path, file: IO[bytes]) -> _Array:
+def _npy_array(path: File, file: IO[bytes]) -> _Array:
     file.seek(0)
     try:
         is_short = np.lib.format.read_magic(file) == (1, 0)
@@ -113,22 +127,24 @@ def _npy_array(path: Path, file: IO[bytes]) -> _Array:
     return _Array(dtype, file.tell(), shape[0])
 
 
-def _megatron_array(index: Path) -> _Array:
+def _megatron_array(index: File) -> _Array:
     """Its sequences lie end to end in the .bin, so the last one says how long that is."""
     with index.open("rb") as file:
-        header = file.read(64)
+        size, header = _size_of(file), file.read(64)
         refuse_stand_in(index, header)
         magic, version, code, sequences, documents = MEGATRON_HEADER.unpack_from(header.ljust(64))
         if (magic, version) != (MEGATRON_MAGIC, 1) or code not in MEGATRON_DTYPES:
             raise UserError(f"{index} is no index of Megatron's memory-mapped tokens, in version 1 and of integers")
         offsets_at = MEGATRON_HEADER.size + 4 * sequences
-        expected, size = offsets_at + 8 * (sequences + documents), os.fstat(file.fileno()).st_size
+        expected = offsets_at + 8 * (sequences + documents)
         if size not in (expected, expected + sequences):  # A multimodal set adds a byte for each sequence.
             raise UserError(f"{index} has {size:,} bytes, and its {sequences:,} sequences need {expected:,}")
 
         def entries(first: int, count: int) -> tuple[np.ndarray, np.ndarray]:
-            lengths = os.pread(file.fileno(), 4 * count, MEGATRON_HEADER.size + 4 * first)
-            offsets = np.frombuffer(os.pread(file.fileno(), 8 * count, offsets_at + 8 * first), "<i8")
+            file.seek(MEGATRON_HEADER.size + 4 * first)
+            lengths = file.read(4 * count)
+            file.seek(offsets_at + 8 * first)
+            offsets = np.frombuffer(file.read(8 * count), "<i8")
             return offsets, offsets + np.frombuffer(lengths, "<i4").astype(np.int64) * dtype.itemsize
 
         dtype, count = np.dtype(MEGATRON_DTYPES[code]), min(sequences, FIRST_TOKENS)
