@@ -7,14 +7,13 @@ from pathlib import Path
 
 from torchtitan_mini.cli.arguments import add_data_arguments, speaking_of_flags, text_files
 from torchtitan_mini.data import load_tokenizer
-from torchtitan_mini.data.cache import STATE_FOLDER, tokenize_texts
-from torchtitan_mini.data.cache_folder import digest_of, write_json
-from torchtitan_mini.data.corpus import TOKENIZE_NOTE
+from torchtitan_mini.data.cache import tokenize_texts
+from torchtitan_mini.data.cache_folder import STATE_FOLDER, TOKENIZE_NOTE, digest_of, write_json
 from torchtitan_mini.data.files import token_file_name
 from torchtitan_mini.data.formats import format_of
 from torchtitan_mini.data.texts import TextFiles, texts_of
 from torchtitan_mini.utils.errors import UserError
-from torchtitan_mini.utils.paths import user_path
+from torchtitan_mini.utils.paths import output_path, user_path
 
 
 def main(argv: list[str]) -> None:
@@ -47,7 +46,7 @@ def _shard(text: str) -> tuple[int, int]:
 
 def _tokenize(arguments: argparse.Namespace) -> None:
     files = text_files(arguments)
-    out, data = user_path(arguments.out), user_path(arguments.data)
+    out, data = output_path("--out", arguments.out), user_path(arguments.data)
     if out.resolve().is_relative_to(data.resolve()):
         raise UserError(f"--out: {out} lies inside --data, which would then hold both text and tokens")
     tokenizer = load_tokenizer(arguments.tokenizer, arguments.eos_id)

@@ -12,7 +12,7 @@ from torchtitan_mini.data.history import Place
 from torchtitan_mini.data.sources import is_stream, source_key, training_sections, training_sources
 from torchtitan_mini.data.stream import Stream
 from torchtitan_mini.utils.errors import UserError
-from torchtitan_mini.utils.paths import user_path
+from torchtitan_mini.utils.paths import user_location
 
 AFRESH = 'start the data afresh with checkpoint.exclude_from_loading = ["dataloader"]'
 
@@ -77,7 +77,8 @@ def _keys(config: WeightedSource) -> dict[str, Any]:
     """With paths that hold in any directory."""
     keys = config.model_dump(exclude={"weight"}, exclude_none=True)
     if config.dataset_path:
-        keys["dataset_path"] = os.path.abspath(user_path(config.dataset_path))
+        place = user_location(config.dataset_path)
+        keys["dataset_path"] = os.path.abspath(place) if isinstance(place, os.PathLike) else str(place)
     elif is_stream(config) and os.path.isdir(config.dataset):
         keys["dataset"] = os.path.abspath(config.dataset)
     return keys

@@ -14,6 +14,7 @@ from torchtitan_mini.data.tables import TextSource, table_values
 from torchtitan_mini.data.tokenizers import Tokenizer
 from torchtitan_mini.utils.errors import UserError
 from torchtitan_mini.utils.paths import user_path
+from torchtitan_mini.utils.urls import is_url
 
 COLUMNS = ("context", "choices", "answer")
 MOST_MIB = 256  # Every rank holds all of it.
@@ -61,6 +62,8 @@ class TaskData:
 
 
 def task_file_problem(name: str) -> str | None:
+    if is_url(name):
+        return "a task is read from a file on this machine, not from a URL. Copy it to each node"
     if not (path := user_path(name)).is_file():
         return f"there is no file {path}"
     if format_of(path) not in NESTING_FORMATS:

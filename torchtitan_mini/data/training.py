@@ -7,8 +7,10 @@ the place in the data is a number for each source, plus a cursor for each lane.
 
 import copy
 import logging
-from collections.abc import Generator, Sequence
+import operator
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import asdict, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,6 +23,7 @@ from torchtitan_mini.data.lanes import Cursor, Lane, WholeShardLane
 from torchtitan_mini.data.lengths import at_length
 from torchtitan_mini.data.places import AFRESH, OtherData, changed, take_places
 from torchtitan_mini.data.prefetch import Prefetcher
+from torchtitan_mini.data.remote_files import concurrently
 from torchtitan_mini.data.sources import default_lanes, is_stream, lane_problems, source_key, training_sources
 from torchtitan_mini.data.stream import Stream
 from torchtitan_mini.data.tokenizers import Tokenizer
@@ -125,20 +128,23 @@ class TrainingData:
         """Each batch with the place after it, so that reading ahead never shows in `state()`."""
         stretch, cursors = self._stretch, place["cursors"]
         readers = {name: lane.sequences(Cursor(*cursors[name])) for name, lane in self._lanes.items()}
+        has_url = any(isinstance(source, Corpus) and source.is_at_url for source in self.sources.values())
+        each: Callable[..., Any] = concurrently if has_url else map
 
         def own_positions(count: int) -> range:
             start = place["position"]
             place["position"] += count
             return range(start + (self._dp_rank - start) % self._dp_degree, start + count, self._dp_degree)
 
-        def sequence_at(position: int) -> np.ndarray:
+        def sequence_at(position: int) -> Callable[[], np.ndarray]:
+            """A stream is read now, in its order, and a corpus when the result is called."""
             index, taken = stretch.source_at(position)
             if isinstance(source := self.sources[index], Corpus):
-                return source.sequence(stretch.item_of(index, taken, source.sequences))
+                return partial(source.sequence, stretch.item_of(index, taken, source.sequences))
             name = f"{index}/{position % (stretch.lanes or 1)}"
             sequence, cursor = next(readers[name])
             cursors[name] = list(cursor)
-            return sequence
+            return lambda: sequence
 
         try:
             skipped = own_positions(skip)
@@ -146,7 +152,7 @@ class TrainingData:
                 sequence_at(position)
             place["skipped"] += skip
             while True:
-                batch = np.stack(list(map(sequence_at, own_positions(stretch.global_batch_size))))
+                batch = np.stack(list(each(operator.call, map(sequence_at, own_positions(stretch.global_batch_size)))))
                 place["step"] += 1
                 yield batch, place | {"cursors": dict(cursors)}
         finally:

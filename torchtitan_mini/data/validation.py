@@ -70,8 +70,8 @@ class ValidationData:
             return iter(self._kept)
         if isinstance(self.source, Corpus):
             if self.is_holdout:
-                return map(self.source.held_out_sequence, self.source.held_out()[self._own])
-            return map(self.source.sequence, range(self.source.sequences)[self._own])
+                return self.source.map(self.source.held_out_sequence, self.source.held_out()[self._own])
+            return self.source.map(self.source.sequence, range(self.source.sequences)[self._own])
         own = islice(sequences_in_order(self.source), self._own.start, self._own.stop, self._own.step)
         if self._own.stop is None:
             return own

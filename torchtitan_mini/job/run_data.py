@@ -11,7 +11,7 @@ from torchtitan_mini.config.schema import Source
 from torchtitan_mini.data.history import State, fresh_state, state_of_first_release
 from torchtitan_mini.data.listing import Listings
 from torchtitan_mini.data.places import AFRESH, OtherData
-from torchtitan_mini.data.sources import is_stream, training_sections
+from torchtitan_mini.data.sources import is_at_url, is_stream, training_sections
 from torchtitan_mini.job import resume
 from torchtitan_mini.job.held_out import HeldOut, open_held_out, validation_sources
 from torchtitan_mini.job.recipe import PhaseSpec
@@ -44,7 +44,8 @@ class RunData:
 
     @property
     def has_stream(self) -> bool:
-        return any(is_stream(source) for source, _ in self._sources)
+        """Or token files at a URL: a rank may have to wait for either."""
+        return any(is_stream(source) or is_at_url(source) for source, _ in self._sources)
 
     def list_streams(self) -> Listings:
         """All that has to be asked of the hub's API, for one rank to do."""
