@@ -7,6 +7,7 @@ everything that decides the tokens, and says how far the work has come, so that 
 import hashlib
 import json
 import os
+import random
 import sys
 import threading
 import time
@@ -22,7 +23,7 @@ from torchtitan_mini.data.chat import chat_encoder, chat_template
 from torchtitan_mini.data.packing import Piece, check_kind, pack_in_batches, split_document, token_dtype
 from torchtitan_mini.data.remote_files import File
 from torchtitan_mini.data.sequences import ids_of
-from torchtitan_mini.data.texts import Text, holds_conversations
+from torchtitan_mini.data.texts import Text, TextFiles, holds_conversations
 from torchtitan_mini.data.token_files import npy_header
 from torchtitan_mini.data.tokenizers import Tokenizer
 from torchtitan_mini.utils.errors import UserError
@@ -164,15 +165,29 @@ class TokenizedText:
                     yield piece
 
 
+def are_tokenized(texts: Sequence[TextFiles], tokenizer: Tokenizer) -> bool:
+    """Whether the cache has them, as far as that shows without hashing any text."""
+    if not all(ContentHash(text.paths).is_known for text in texts):
+        return False
+    is_chat = _are_conversations(texts, tokenizer)
+    return all(TokenizedText(text, tokenizer, is_chat).record.sha256 for text in texts)
+
+
+def _are_conversations(texts: Sequence[Text], tokenizer: Tokenizer) -> bool:
+    return bool(chat_template(tokenizer)) and holds_conversations(texts)
+
+
 def tokenize_texts(
     texts: Sequence[Text], tokenizer: Tokenizer, paths: Sequence[Path] | None = None
 ) -> list[TokenizedText]:
     """Into `paths`, or else into the cache. Processes that call this at once share the files between them."""
-    jobs, is_chat = [], bool(chat_template(tokenizer)) and holds_conversations(texts)
+    checked, is_chat = {}, _are_conversations(texts, tokenizer)
     with _progress_bar("checking", texts, delay=2) as bar:
-        for index, text in enumerate(texts):
-            jobs.append(TokenizedText(text, tokenizer, is_chat, paths[index] if paths else None))
-            bar.update(text.size)
+        # Each process has its own order, so that they share the hashing too.
+        for index in random.Random().sample(range(len(texts)), len(texts)):
+            checked[index] = TokenizedText(texts[index], tokenizer, is_chat, paths[index] if paths else None)
+            bar.update(texts[index].size)
+    jobs = [checked[index] for index in range(len(texts))]
     if missing := [job for job in jobs if not job.record.sha256]:
         with _progress_bar("tokenizing", [job.text for job in missing]) as bar:
             for wait in (False, True):

@@ -6,7 +6,7 @@ import os
 import time
 import uuid
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
@@ -14,6 +14,7 @@ from torchtitan_mini.utils.paths import user_path
 
 FORMAT = 1  # Raise it whenever the same file and tokenizer come to give other tokens, or other pieces.
 CLOCK_TICK_SECONDS = 2.0  # The coarsest file times in use.
+BYTES_WORTH_A_LOCK = 1 << 22
 STATE_FOLDER = ".tokenize"  # Beside token files, with a record of each.
 TOKENIZE_NOTE = Path(STATE_FOLDER, "job.json")  # What `tokenize` made a folder's token files with.
 
@@ -59,18 +60,42 @@ class ContentHash:
     def __init__(self, paths: Sequence[Path]) -> None:
         self._paths, self._known = paths, dict[str, str]()
 
+    @property
+    def is_known(self) -> bool:
+        return bool(self._noted(stamp_of(self._paths)[0]))
+
     def __call__(self) -> str:
         stamp, is_settled = stamp_of(self._paths)
-        note = cache_folder() / "seen" / stamp
-        with suppress(OSError, ValueError):
-            return self._known.get(stamp) or json.loads(note.read_text())
-        hashes = list(map(_sha256, self._paths))
-        content = hashes[0] if len(hashes) == 1 else digest_of(*hashes)
-        if is_settled:
-            self._known[stamp] = content
+        if content := self._noted(stamp):
+            return content
+        if not is_settled:
+            return self._read()
+        with ExitStack() as stack:
+            # Of the nodes that share a cache, one reads the files, and the others wait for its note.
+            if sum(map(os.path.getsize, self._paths)) >= BYTES_WORTH_A_LOCK:
+                import filelock
+
+                with suppress(OSError, NotImplementedError):
+                    stack.enter_context(filelock.FileLock(_note(stamp).with_suffix(".lock")))
+            if content := self._noted(stamp):
+                return content
+            self._known[stamp] = content = self._read()
             with suppress(OSError):  # A cache that has everything may be read-only.
-                write_json(note, content)
+                write_json(_note(stamp), content)
         return content
+
+    def _noted(self, stamp: str) -> str | None:
+        with suppress(OSError, ValueError):
+            return self._known.get(stamp) or json.loads(_note(stamp).read_text())
+        return None
+
+    def _read(self) -> str:
+        hashes = list(map(_sha256, self._paths))
+        return hashes[0] if len(hashes) == 1 else digest_of(*hashes)
+
+
+def _note(stamp: str) -> Path:
+    return cache_folder() / "seen" / stamp
 
 
 def _sha256(path: Path) -> str:

@@ -15,9 +15,9 @@ from typing import Any
 import numpy as np
 
 from torchtitan_mini.config.schema import Source
-from torchtitan_mini.data.cache import Record, read_record, tokenize_texts
+from torchtitan_mini.data.cache import Record, are_tokenized, read_record, tokenize_texts
 from torchtitan_mini.data.cache_folder import TOKENIZE_NOTE, cache_folder, digest_of, replacing, stamp_of
-from torchtitan_mini.data.files import DataFiles, find_data_files
+from torchtitan_mini.data.files import DataFiles, are_plainly_tokens, find_data_files
 from torchtitan_mini.data.remote_files import File, concurrently
 from torchtitan_mini.data.sequences import (
     as_sequence,
@@ -38,6 +38,7 @@ logger = logging.getLogger(__name__)
 BLOCK_TOKENS = 1 << 20  # So many are checked at the start.
 # Tokens are known by this many even samples of this length, which cover a small corpus whole.
 SAMPLES, SAMPLE_TOKENS = 256, 1 << 14
+STAMPED_FILES = 64
 TOKENS_OF_A_TELLING_COPY = 1000  # Shorter files are often equal by chance.
 
 
@@ -90,7 +91,7 @@ class Corpus:
         self._found = found = find_data_files(source, section, by_first_rules) if source.dataset_path else builtin
         self._records: list[Record] = []
         if found.are_tokens:
-            self._files = list(self.map(lambda path: TokenFile(path, source.token_dtype), found.paths))
+            self._files: list[TokenFile] = list(self.map(lambda path: TokenFile(path, source.token_dtype), found.paths))
             for file in self._files:
                 check_ids(*file.first_ids, self._vocab_size, file.path)
             for folder in dict.fromkeys(path.parent for path in found.paths):
@@ -143,6 +144,16 @@ class Corpus:
     def shares_files_with(self, other: "Corpus") -> bool:
         own = {path.resolve() for path in self._found.paths}
         return any(path.resolve() in own for path in other._found.paths)
+
+    def stamp(self) -> str | None:
+        """Equal for processes that see the very same files, and not for a copy. It looks at only a few of them."""
+        if self.is_at_url:
+            return str(self._found.paths[0].present_entry())
+        found, read = self._found.paths, [file.path for file in self._files]
+        few = [path for paths in (found, read) for path in paths[:: -(-len(paths) // STAMPED_FILES)]]
+        with suppress(OSError):
+            return stamp_of(list(dict.fromkeys([*few, *(path.parent for path in few)])))[0]
+        return None
 
     def files_of(self, index: int) -> list[str]:
         """The user's files that a sequence comes from."""
@@ -213,6 +224,16 @@ class Corpus:
         if others := self._found.others:
             facts.append(f"{len(others):,} other files not read, such as {others[0].name}")
         return ", ".join(facts)
+
+
+def needs_tokenizing(source: Source, section: str, tokenizer: Tokenizer | None) -> bool:
+    """Whether opening its `dataset_path` would hash or tokenize any text."""
+    if tokenizer is None or are_plainly_tokens(source):
+        return False
+    with suppress(UserError, OSError):  # Opening it will name what is wrong.
+        found = find_data_files(source, section)
+        return not (found.are_tokens or are_tokenized(texts_of(found, source.text_column), tokenizer))
+    return False
 
 
 def _warn_of_another_tokenizer(folder: File, tokenizer: Tokenizer | None) -> None:

@@ -8,7 +8,7 @@ import stat
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache
-from itertools import compress, islice
+from itertools import compress
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -32,7 +32,7 @@ BESIDE_TOKENS = re.compile(
 RUN_MARKS = (("config.toml", "metrics.jsonl"), ("manifest.json", ".metadata"))  # A dump folder; a checkpoint.
 RUN_OUTPUT = re.compile(r"metrics(\.\d+)?\.jsonl|wandb|profile_traces?")
 BYTES_TO_COMPARE = 1 << 12
-FILES_AT_A_GLANCE, MANY_TOKEN_FILES = 256, 64
+MANY_TOKEN_FILES = 64
 MAP_OUTPUT = re.compile(r"cache-[0-9a-f]{16}.*\.arrow")  # What `datasets` computes from a saved table lies beside it.
 # The files of `tokenize` and of `save_to_disk` say how many they are.
 NUMBERED = {
@@ -68,16 +68,21 @@ def find_data_files(source: Source, section: str = "training", by_first_rules: b
 
 
 def are_plainly_tokens(source: Source) -> bool:
-    """Whether that shows without a listing. Every rank asks, and a large corpus is listed by one alone."""
+    """Whether that shows in names alone. Every rank asks, and only one should look at each file of a large corpus."""
     assert source.dataset_path
     if isinstance(path := user_location(source.dataset_path), Url):
         return True
+    count = 0
     with suppress(OSError):
-        first = islice((file for match in _matches(path)[1] for file in _files_under(match)), FILES_AT_A_GLANCE)
-        formats = [format_of(file) for file in first if not BESIDE_TOKENS.fullmatch(file.name)]
-        has_text = not source.token_dtype and any(each in TEXT_FORMATS for each in formats)
-        return not has_text and sum(each in TOKEN_FORMATS for each in formats) >= MANY_TOKEN_FILES
-    return False
+        for file in (file for match in _matches(path)[1] for file in _files_under(match)):
+            kind = None if BESIDE_TOKENS.fullmatch(file.name) else format_of(file)
+            if kind in TEXT_FORMATS and not source.token_dtype:
+                return False
+            count += kind in TOKEN_FORMATS
+            # Bare .bin files decide nothing until the last name is seen, since they give way to any text.
+            if count >= MANY_TOKEN_FILES and (source.token_dtype or kind == ".npy" or file.suffix == ".idx"):
+                return True
+    return count >= MANY_TOKEN_FILES
 
 
 def _find_at_path(path: Path, source: Source, section: str, by_first_rules: bool) -> DataFiles:
