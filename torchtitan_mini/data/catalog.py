@@ -19,12 +19,12 @@ class Catalog:
     holdout: float = 0.0
     """The last share of each local training source, which is not trained on."""
     listings: Listings = field(default_factory=Listings)
-    _corpora: dict[tuple[object, ...], Corpus] = field(default_factory=dict)
+    corpora: dict[tuple[object, ...], Corpus] = field(default_factory=dict)
 
     def open(self, source: Source, section: str, seq_len: int, by_first_rules: bool = False) -> Corpus | Stream:
         shared = source, section, self.tokenizer, self.vocab_size, seq_len, self.document_end
         if is_stream(source):
             return Stream(*shared, self.listings)
-        if (key := (source, section, seq_len, by_first_rules)) not in self._corpora:
-            self._corpora[key] = Corpus(*shared, by_first_rules, self.holdout * section.startswith("training"))
-        return self._corpora[key]
+        if (key := (source, section, seq_len, by_first_rules)) not in self.corpora:
+            self.corpora[key] = Corpus(*shared, by_first_rules, self.holdout * section.startswith("training"))
+        return self.corpora[key]

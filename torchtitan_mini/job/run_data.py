@@ -37,7 +37,7 @@ class RunData:
                 catalog.listings.revisions |= self._saved.get("revisions", {})
 
     @cached_property
-    def _sources(self) -> list[tuple[Source, str]]:
+    def sources(self) -> list[tuple[Source, str]]:
         training = self._config.training
         sources = zip(data.training_sources(training), training_sections(training), strict=True)
         return [*sources, *((each.source, each.section) for each in validation_sources(self._config))]
@@ -45,11 +45,11 @@ class RunData:
     @property
     def has_stream(self) -> bool:
         """Or token files at a URL: a rank may have to wait for either."""
-        return any(is_stream(source) or is_at_url(source) for source, _ in self._sources)
+        return any(is_stream(source) or is_at_url(source) for source, _ in self.sources)
 
     def list_streams(self) -> Listings:
         """All that has to be asked of the hub's API, for one rank to do."""
-        for source, section in self._sources:
+        for source, section in self.sources:
             if is_stream(source):
                 self.catalog.open(source, section, self._config.training.seq_len)
         return self.catalog.listings
