@@ -8,16 +8,21 @@ from dataclasses import asdict
 from datetime import timedelta
 from typing import Any
 
+from torchtitan_mini.data.corpus import Corpus, needs_tokenizing
 from torchtitan_mini.job.preflight import Job
 from torchtitan_mini.job.resume import settings
+from torchtitan_mini.job.run_data import with_the_way_on
 from torchtitan_mini.job.spec import PATH_KEYS
-from torchtitan_mini.utils.errors import refuse
+from torchtitan_mini.utils.errors import UserError, prefixed, refuse
 from torchtitan_mini.utils.hosts import HostGroup
 
 # Nodes may keep the same things in other places, so these are compared by what they lead to.
 PLACES = (*PATH_KEYS, "job.config_file", "checkpoint.folder", "training.sources", "validation.sets", "validation.tasks")
 # A node that dies meanwhile is noticed at once, so this only has to outlast any tokenizing.
 TOKENIZING_PATIENCE = timedelta(days=7)
+
+Corpora = dict[tuple[object, ...], Corpus]
+Offer = dict[tuple[object, ...], tuple[Corpus, str]]
 
 
 def require_agreement(hosts: HostGroup, describe: Callable[[Job], dict[str, Any]], job: Job) -> None:
@@ -31,6 +36,39 @@ def require_agreement(hosts: HostGroup, describe: Callable[[Job], dict[str, Any]
             for key, value in expected.items()
             if found.get(key) != value
         )
+
+
+def require_same_data(hosts: HostGroup, job: Job) -> None:
+    """Rank 0 opens each corpus for all who see the same files. Only a node with a copy lists and samples its own."""
+    corpora = job.data.catalog.corpora
+    ready = hosts.first(lambda: _stamped(_open_ready_corpora(job)))
+    hosts.each(lambda: _adopt(ready, corpora))
+    require_agreement(hosts, describe_data, job)
+    tokenized = hosts.first(lambda: _stamped({key: corpora[key] for key in corpora if key not in ready}))
+    hosts.each(lambda: _adopt(tokenized, corpora))
+
+
+def _open_ready_corpora(job: Job) -> Corpora:
+    """Not the text that has yet to be tokenized, since the nodes share that work."""
+    for source, section in job.data.sources:
+        if source.dataset_path and not needs_tokenizing(source, section, job.tokenizer):
+            try:
+                job.data.catalog.open(source, section, job.spec.config.training.seq_len)
+            except UserError as error:
+                trained_on = job.checkpoint if section.startswith("training") else None
+                raise UserError(*with_the_way_on(error.problems, trained_on)) from None
+    return job.data.catalog.corpora
+
+
+def _stamped(corpora: Corpora) -> Offer:
+    return {key: (corpus, stamp) for key, corpus in corpora.items() if (stamp := corpus.stamp())}
+
+
+def _adopt(offer: Offer, corpora: Corpora) -> None:
+    with prefixed(f"{socket.gethostname()}: "):
+        for key, (corpus, stamp) in offer.items():
+            if key not in corpora and corpus.stamp() == stamp:
+                corpora[key] = corpus
 
 
 def describe_setup(job: Job) -> dict[str, Any]:
