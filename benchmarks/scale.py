@@ -37,7 +37,7 @@ from torchtitan_mini.checkpoint.reading import INDEX, OPTIMIZER_PREFIX
 from torchtitan_mini.checkpoint.tensors import Piece, TrainingState
 from torchtitan_mini.job.preflight import preflight
 from torchtitan_mini.job.start import Start, load, valid_checkpoint
-from torchtitan_mini.launch.agreement import describe_data, describe_setup, require_agreement
+from torchtitan_mini.launch.agreement import describe_setup, require_agreement, require_same_data
 from torchtitan_mini.metrics.history import RunningTotals
 from torchtitan_mini.parallel.mesh import data_rank
 from torchtitan_mini.parallel.shards import holds_first_copy, local, shard_box
@@ -203,7 +203,7 @@ def live(rank: int, size: int, settings: dict, answers: list[bytes]) -> list[byt
         with world.measuring("The start: checks and meetings"):
             job, group = preflight(flags(settings), size, RANKS_A_NODE), hosts.HostGroup()
             require_agreement(group, describe_setup, job)
-            require_agreement(hosts.HostGroup(), describe_data, job)
+            require_same_data(hosts.HostGroup(), job)
             stop_request = stack.enter_context(stop_requests(100))
         with world.measuring("The start: mesh, model and first weights"):
             step = build(job.spec, CPU)

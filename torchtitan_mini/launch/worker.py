@@ -49,7 +49,12 @@ def run(argv: list[str]) -> int:
     """Gives the exit status: 0, after a stop on a signal 128 plus its number, or else NEXT_PHASE."""
     from torchtitan_mini.job.preflight import preflight
     from torchtitan_mini.job.start import valid_checkpoint
-    from torchtitan_mini.launch.agreement import TOKENIZING_PATIENCE, describe_data, describe_setup, require_agreement
+    from torchtitan_mini.launch.agreement import (
+        TOKENIZING_PATIENCE,
+        describe_setup,
+        require_agreement,
+        require_same_data,
+    )
     from torchtitan_mini.launch.lock import hold_folders
     from torchtitan_mini.parallel.mesh import process_group, record_collectives
     from torchtitan_mini.trainer import train
@@ -79,7 +84,7 @@ def run(argv: list[str]) -> int:
 
                 job = replace(job, spec=agree_on_checkpointing(job.spec, hosts, sizes[1]))
             job.data.catalog.listings = hosts.first(job.data.list_streams)
-            require_agreement(patient := HostGroup(TOKENIZING_PATIENCE), describe_data, job)
+            require_same_data(patient := HostGroup(TOKENIZING_PATIENCE), job)
             if job.recipe.config.phases and not follows_a_phase():
                 from torchtitan_mini.planner.phases import check_recipe
 
