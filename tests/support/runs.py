@@ -15,7 +15,7 @@ import torch
 
 from support.plain import TINY
 from support.ranks import flags, metrics, on_ranks
-from torchtitan_mini.checkpoint import writing
+from torchtitan_mini.checkpoint.drafts import HashedFile
 from torchtitan_mini.checkpoint.reading import open_checkpoint
 from torchtitan_mini.job.preflight import preflight
 from torchtitan_mini.launch import worker
@@ -146,14 +146,14 @@ def signal_in_step(at, number=signal.SIGTERM):
 
 
 def killed_while_saving_step(step, after_bytes=50_000):
-    write = writing._HashedFile.write
+    write = HashedFile.write
 
     def write_then_die(file, data):
         if f"step-{step}" in str(file.name) and file.size > after_bytes:
             os.kill(os.getpid(), signal.SIGKILL)
         return write(file, data)
 
-    return mock.patch.object(writing._HashedFile, "write", write_then_die)
+    return mock.patch.object(HashedFile, "write", write_then_die)
 
 
 def disk_fills_in_step(at, size=20_000):

@@ -1,4 +1,8 @@
+import subprocess
+import sys
+
 import pytest
+from support.ranks import ROOT
 from support.s3 import SECRET
 
 from torchtitan_mini.config.load import load_config
@@ -49,8 +53,17 @@ def test_a_missing_bucket_is_not_made(s3):
 
 
 def test_a_missing_package_or_an_unknown_protocol_is_named():
-    with pytest.raises(UserError, match=r"needs a package that is not installed.*adlfs"):
-        Url("abfs://container/file").exists()
+    without_s3fs = "import sys; sys.modules['s3fs'] = None; from torchtitan_mini.cli import main; main()"
+    command = [
+        sys.executable,
+        "-c",
+        without_s3fs,
+        "train",
+        "--checkpoint.enable",
+        "--checkpoint.folder=s3://bucket/run",
+    ]
+    ended = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert ended.stderr.strip().endswith("needs a package that is not installed. Install it with `pip install s3fs`")
     with pytest.raises(UserError, match="s4://bucket cannot be opened: Protocol not known"):
         Url("s4://bucket/file").exists()
 

@@ -11,11 +11,12 @@ from typing import Any
 
 import torch
 
+from torchtitan_mini.checkpoint.drafts import DiskDraft, Draft
 from torchtitan_mini.checkpoint.index import Contents, build_index, merge_contents
 from torchtitan_mini.checkpoint.manifest import ORIGIN_FOLDER, TOKENIZER_FOLDER
 from torchtitan_mini.checkpoint.reading import Checkpoint
 from torchtitan_mini.checkpoint.tensors import Piece
-from torchtitan_mini.checkpoint.writing import Draft, data_file, publish, write_pieces
+from torchtitan_mini.checkpoint.writing import data_file, publish, write_pieces
 from torchtitan_mini.utils.errors import UserError, refuse
 
 BLOCK_ELEMENTS = 2**26
@@ -37,7 +38,7 @@ def average(checkpoints: list[Checkpoint], weights: list[float], out: Path) -> N
     out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=f".{out.name}.", suffix=".partial", dir=out.parent) as private:
         try:
-            _write(parts, latest, Draft(Path(private, out.name)), out)
+            _write(parts, latest, DiskDraft(out, Path(private, out.name)))
         except OSError as error:
             raise UserError(f"Could not write the average: {error}") from None
 
@@ -81,11 +82,11 @@ def _mean_blocks(parts: list[tuple[Checkpoint, float]], latest: Checkpoint) -> I
             yield name, Piece(block, offsets, whole.shape)
 
 
-def _write(parts: list[tuple[Checkpoint, float]], latest: Checkpoint, draft: Draft, out: Path) -> None:
+def _write(parts: list[tuple[Checkpoint, float]], latest: Checkpoint, draft: Draft) -> None:
     contents = Contents()
     for number, (name, piece) in enumerate(_mean_blocks(parts, latest)):
         contents = merge_contents(contents, write_pieces(draft, data_file(number), {name: piece}))
     carried = (name for name in latest.manifest.files if name.startswith((f"{TOKENIZER_FOLDER}/", f"{ORIGIN_FOLDER}/")))
     origins = [checkpoint.reference | {"weight": share} for checkpoint, share in parts]
     manifest = replace(latest.manifest, run_id=uuid.uuid4().hex, optimizer={}, average_of=origins)
-    publish(out, draft, manifest, build_index(contents), {name: (latest.path / name).read_bytes() for name in carried})
+    publish(draft, manifest, build_index(contents), {name: (latest.path / name).read_bytes() for name in carried})

@@ -1,4 +1,4 @@
-"""The folder of a run's checkpoints. Every change is a rename, so that a kill leaves no half of a `step-N`."""
+"""The folder of a run's checkpoints. On a disk, each change is a rename, so a kill leaves no half of a `step-N`."""
 
 import itertools
 import os
@@ -7,26 +7,30 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from torchtitan_mini.checkpoint.manifest import Manifest, read_manifest
+from torchtitan_mini.checkpoint import lease, store
+from torchtitan_mini.checkpoint.manifest import MANIFEST, Manifest, read_manifest
 from torchtitan_mini.config.schema import CheckpointConfig
 from torchtitan_mini.utils.errors import UserError
+from torchtitan_mini.utils.paths import Location
+from torchtitan_mini.utils.urls import Url
 
 DAMAGED, ABANDONED, BRANCH_POINTS = "damaged", "abandoned", ".trunk"
 
 
-def saved_steps(folder: Path) -> dict[int, Path]:
+def saved_steps(folder: Location) -> dict[int, Location]:
     """Oldest first."""
     try:
-        names = os.listdir(folder)
-    except (FileNotFoundError, NotADirectoryError):
-        return {}
+        names = _names(folder)
+        steps = {int(name[5:]): folder / name for name in names if re.fullmatch(r"step-[1-9][0-9]*", name)}
+        in_doubt = {step for step in steps if isinstance(folder, Url) and f".step-{step}.partial" in names}
+        return {
+            step: steps[step] for step in sorted(steps) if step not in in_doubt or (steps[step] / MANIFEST).exists()
+        }
     except OSError as error:
         raise UserError(f"Cannot list {folder}: {error.strerror}") from None
-    matches = filter(None, (re.fullmatch(r"step-([1-9][0-9]*)", name) for name in names))
-    return dict(sorted((int(match[1]), folder / match[0]) for match in matches))
 
 
-def newest_step(path: Path) -> Path:
+def newest_step(path: Location) -> Location:
     """The newest step in a folder or in its `checkpoint/`. With none there, the folder is taken for a step."""
     steps = saved_steps(path) or saved_steps(path / "checkpoint")
     return steps[max(steps)] if steps else path
@@ -37,20 +41,24 @@ def partial(step_folder: Path) -> Path:
     return step_folder.with_name(f".{step_folder.name}.partial")
 
 
-def clear_partial(folder: Path) -> None:
-    for leftover in folder.glob(".step-*.partial"):
-        shutil.rmtree(leftover)
+def clear_partial(folder: Location) -> None:
+    for name in _names(folder):
+        if match := re.fullmatch(r"\.(step-.*)\.partial", name):
+            store.clear(folder / match[1]) if isinstance(folder, Url) else shutil.rmtree(folder / name)
 
 
-def set_aside(step_folder: Path, reason: str) -> Path:
+def set_aside(step_folder: Location, reason: str) -> Location:
     """Move it into the subfolder `reason`, where it is neither resumed from nor deleted."""
-    shelf = step_folder.parent / reason
-    shelf.mkdir(exist_ok=True)
+    taken = _names(step_folder.parent / reason)
     names = itertools.chain([step_folder.name], (f"{step_folder.name}.{number}" for number in itertools.count(1)))
-    return step_folder.rename(next(shelf / name for name in names if not (shelf / name).exists()))
+    name = next(name for name in names if name not in taken)
+    if isinstance(step_folder, Url):
+        return store.move(step_folder, step_folder.parent / reason / name)
+    (step_folder.parent / reason).mkdir(exist_ok=True)
+    return step_folder.rename(step_folder.parent / reason / name)
 
 
-def delete_old(folder: Path, config: CheckpointConfig, run_id: str, last_good_step: int = 0) -> None:
+def delete_old(folder: Location, config: CheckpointConfig, run_id: str, last_good_step: int = 0) -> None:
     """After a save. The end of each phase is kept, and after a rise of the loss the newest up to `last_good_step`."""
     release_branch_point(folder)
     if not config.keep_latest_k:
@@ -64,11 +72,13 @@ def delete_old(folder: Path, config: CheckpointConfig, run_id: str, last_good_st
     for step, path in own[: -config.keep_latest_k]:
         is_milestone = config.keep_every and step % config.keep_every == 0
         if not is_milestone and step not in (config.load_step, way_back, *ends):
-            shutil.rmtree(path.rename(partial(path)))
+            lease.confirm(folder)
+            store.delete(path) if isinstance(path, Url) else shutil.rmtree(path.rename(partial(path)))
 
 
-def release_branch_point(folder: Path) -> None:
-    shutil.rmtree(folder / BRANCH_POINTS, ignore_errors=True)
+def release_branch_point(folder: Location) -> None:
+    if isinstance(folder, Path):
+        shutil.rmtree(folder / BRANCH_POINTS, ignore_errors=True)
 
 
 def flush_folder(folder: Path) -> None:
@@ -78,9 +88,17 @@ def flush_folder(folder: Path) -> None:
     os.close(descriptor)
 
 
-def _own_manifest(run_id: str, step: int, path: Path) -> Manifest | None:
+def _names(folder: Location) -> set[str]:
+    try:
+        return {path.name for path in folder.iterdir()}
+    except (FileNotFoundError, NotADirectoryError):
+        return set()
+
+
+def _own_manifest(run_id: str, step: int, path: Location) -> Manifest | None:
     try:
         manifest = read_manifest(path)
     except UserError:
         return None
-    return manifest if (manifest.run_id, manifest.step) == (run_id, step) and not path.is_symlink() else None
+    is_link = isinstance(path, Path) and path.is_symlink()
+    return manifest if (manifest.run_id, manifest.step) == (run_id, step) and not is_link else None

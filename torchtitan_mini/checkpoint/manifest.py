@@ -3,10 +3,10 @@
 import hashlib
 import json
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from torchtitan_mini.utils.errors import UserError
+from torchtitan_mini.utils.paths import Location
 
 # The newest that is read. It differs from 1 only in that its index may be folded.
 FORMAT_VERSION = 2
@@ -51,7 +51,7 @@ class Manifest:
         return json.dumps(content | {"sha256": _digest(content)}, indent=1).encode()
 
 
-def read_manifest(step_folder: Path) -> Manifest:
+def read_manifest(step_folder: Location) -> Manifest:
     path = step_folder / MANIFEST
     try:
         content = json.loads(path.read_bytes())
@@ -72,7 +72,7 @@ def read_manifest(step_folder: Path) -> Manifest:
         raise Damaged(f"{path} is cut short or garbled") from None
 
 
-def unreadable(path: Path, error: OSError) -> UserError:
+def unreadable(path: Location, error: OSError) -> UserError:
     return UserError(f"Cannot read {path}: {error.strerror}. The checkpoint was left as it is, so try again")
 
 

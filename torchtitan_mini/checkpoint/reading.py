@@ -27,8 +27,9 @@ from torchtitan_mini.checkpoint.manifest import (
 )
 from torchtitan_mini.data import Tokenizer, load_tokenizer
 from torchtitan_mini.model.args import ModelArgs
+from torchtitan_mini.utils.downloads import on_this_machine
 from torchtitan_mini.utils.errors import UserError
-from torchtitan_mini.utils.paths import user_path
+from torchtitan_mini.utils.paths import Location, blocks_of, existing_folder, read_range, size_of
 
 INDEX = ".metadata"
 OPTIMIZER_PREFIX = "optimizer."
@@ -38,7 +39,7 @@ OPTIMIZER_PREFIX = "optimizer."
 class TensorFiles:
     """A folder that torch.distributed.checkpoint wrote."""
 
-    path: Path
+    path: Location
 
     def tensor_names(self) -> list[str]:
         return list(self._index.state_dict_metadata)
@@ -83,13 +84,12 @@ class TensorFiles:
 
     def _read(self, name: str, offset: int = 0, length: int = -1) -> io.BytesIO:
         try:
-            with self._file(name).open("rb") as file:
-                file.seek(offset)
-                return io.BytesIO(file.read(length))
+            file = self._file(name)
+            return io.BytesIO(file.read_bytes() if length < 0 else read_range(file, offset, length))
         except OSError as error:
             raise unreadable(self.path / name, error) from None
 
-    def _file(self, name: str) -> Path:
+    def _file(self, name: str) -> Location:
         if Path(name).is_absolute() or ".." in Path(name).parts:
             raise Damaged(f"{self.path} refers to {name}, which is not one of its files")
         return self.path / name
@@ -109,11 +109,13 @@ class Checkpoint(TensorFiles):
     @property
     def reference(self) -> dict[str, Any]:
         """How another checkpoint records that it comes from this one."""
-        return {"path": os.path.abspath(self.path), "run_id": self.manifest.run_id, "step": self.manifest.step}
+        path = os.path.abspath(self.path) if isinstance(self.path, Path) else str(self.path)
+        return {"path": path, "run_id": self.manifest.run_id, "step": self.manifest.step}
 
     def link_into(self, folder: Path) -> None:
         """Its files under second names, which outlast the first. Where that cannot be, they are copied."""
         for name, file in {MANIFEST: self.path / MANIFEST, **{n: self._file(n) for n in self.manifest.files}}.items():
+            assert isinstance(file, Path), "a store has no links"
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             try:
                 os.link(file.resolve(), folder / name)
@@ -126,9 +128,8 @@ class Checkpoint(TensorFiles):
             return None
         self.verify_tokenizer()
         saved = self.manifest.tokenizer
-        return load_tokenizer(str(self.path / TOKENIZER_FOLDER), saved["eos_id"]).as_trained(
-            saved["fingerprint"], eos_id
-        )
+        with on_this_machine(self.path / TOKENIZER_FOLDER) as folder:
+            return load_tokenizer(str(folder), saved["eos_id"]).as_trained(saved["fingerprint"], eos_id)
 
     def origin_files(self) -> dict[str, bytes]:
         """What the Hugging Face model that the run began from had beside its weights and its tokenizer."""
@@ -150,7 +151,7 @@ class Checkpoint(TensorFiles):
     def weight_names(self) -> list[str]:
         return [name for name in self.tensor_names() if not name.startswith(OPTIMIZER_PREFIX)]
 
-    def _file(self, name: str) -> Path:
+    def _file(self, name: str) -> Location:
         if name not in self.manifest.files:
             raise Damaged(f"{self.path} refers to {name}, which is not one of its files")
         return super()._file(name)
@@ -158,23 +159,22 @@ class Checkpoint(TensorFiles):
     def _verify_file(self, name: str) -> None:
         path, written = self._file(name), self.manifest.files[name]
         try:
-            if (size := path.stat().st_size) != written["bytes"]:
+            if (size := size_of(path)) != written["bytes"]:
                 raise Damaged(f"{path} has {size:,} bytes, but {written['bytes']:,} were written")
-            with path.open("rb") as file:
-                if hashlib.file_digest(file, "sha256").hexdigest() != written["sha256"]:
-                    raise Damaged(f"{path} does not match its checksum")
+            digest = hashlib.sha256()
+            for block in blocks_of(path, size):
+                digest.update(block)
+            if digest.hexdigest() != written["sha256"]:
+                raise Damaged(f"{path} does not match its checksum")
         except FileNotFoundError:
             raise Damaged(f"{path} is missing") from None
         except OSError as error:
             raise unreadable(path, error) from None
 
 
-def open_checkpoint(path: str | Path) -> Checkpoint:
+def open_checkpoint(path: str | Location) -> Checkpoint:
     """A step's folder, or the newest step under a dump folder or its `checkpoint/`. Only the manifest is checked."""
-    path = user_path(path)
-    if not path.is_dir():
-        raise UserError(f"There is no folder {path}")
-    path = newest_step(path)
+    path = newest_step(existing_folder(path))
     if not (path / MANIFEST).exists():
         raise UserError(f"{path} is no checkpoint of torchtitan-mini: it has no {MANIFEST}")
     return Checkpoint(path, read_manifest(path))

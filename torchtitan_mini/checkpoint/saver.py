@@ -5,7 +5,6 @@ import operator
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -21,6 +20,7 @@ from torchtitan_mini.metrics.history import RunningTotals
 from torchtitan_mini.utils import device as devices
 from torchtitan_mini.utils.errors import UserError
 from torchtitan_mini.utils.hosts import HostGroup
+from torchtitan_mini.utils.paths import Location
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +44,7 @@ class RunRecord:
 class Saver:
     def __init__(
         self,
-        folder: Path,
+        folder: Location,
         config: CheckpointConfig,
         run: RunRecord,
         tokenizer: Tokenizer | None,

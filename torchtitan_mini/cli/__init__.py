@@ -36,5 +36,9 @@ def main() -> None:
         importlib.import_module(f"torchtitan_mini.cli.{command.replace('-', '_')}").main(argv)
     except UserError as error:
         sys.exit(f"Error: {error}")
+    except OSError as error:
+        if not error.filename:
+            raise
+        sys.exit(f"Error: {error.filename}: {error.strerror}")
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)

@@ -3,7 +3,7 @@
 import argparse
 
 from torchtitan_mini.cli.arguments import speaking_of_flags
-from torchtitan_mini.utils.paths import user_path
+from torchtitan_mini.utils.paths import output_path
 
 
 def main(argv: list[str]) -> None:
@@ -21,6 +21,8 @@ def main(argv: list[str]) -> None:
 
     with speaking_of_flags():
         checkpoints = list(map(open_checkpoint, arguments.checkpoints))
-        average(checkpoints, arguments.weights or [1.0] * len(checkpoints), user_path(arguments.out).resolve())
+        average(
+            checkpoints, arguments.weights or [1.0] * len(checkpoints), output_path("--out", arguments.out).resolve()
+        )
     steps = ", ".join(str(checkpoint.manifest.step) for checkpoint in checkpoints)
     print(f"{arguments.out}: the {'weighted ' if arguments.weights else ''}mean of the steps {steps}")

@@ -12,7 +12,7 @@ from torchtitan_mini.cli.arguments import add_data_arguments, positive, speaking
 from torchtitan_mini.data.documents import Conversation, read_documents
 from torchtitan_mini.data.tokenizer_conversion import ESCAPES, sentencepiece_proto
 from torchtitan_mini.utils.errors import UserError
-from torchtitan_mini.utils.paths import user_path
+from torchtitan_mini.utils.paths import output_path
 
 CHUNK_CHARS = 1024
 SMALLEST_VOCABULARY = 260  # The bytes, <unk>, <s>, </s> and the space.
@@ -27,7 +27,7 @@ def main(argv: list[str]) -> None:
         "--sample", type=positive, default=200_000, metavar="N", help="pieces of text to learn from (default: 200000)"
     )
     arguments = parser.parse_args(argv)
-    out = user_path(arguments.out)
+    out = output_path("--out", arguments.out)
     with speaking_of_flags():
         if out.exists():
             raise UserError(f"--out: {out} exists, and a model may depend on it. Choose a new file")

@@ -20,7 +20,7 @@ from torchtitan_mini.config.section import (
     TokensOrZero,
 )
 from torchtitan_mini.config.validation import Source, ValidationConfig
-from torchtitan_mini.utils.paths import user_path
+from torchtitan_mini.utils.paths import Location, user_location, user_path
 
 FLOAT8_CONVERTERS = ("float8", "quantize.linear.float8")
 
@@ -183,7 +183,7 @@ class CheckpointConfig(Section):
     enable: bool = False
     """Save checkpoints, and resume from the newest valid one."""
     folder: Text = "checkpoint"
-    """Where they go, under job.dump_folder."""
+    """Where they go: a path under job.dump_folder, or an fsspec URL, such as s3://bucket/run."""
     interval: PositiveCount = 500
     """Save every this many steps, and after the last."""
     keep_latest_k: Count = 10
@@ -300,8 +300,9 @@ class Config(Section):
         return user_path(self.job.dump_folder)
 
     @property
-    def checkpoint_folder(self) -> Path:
-        return self.dump_folder / user_path(self.checkpoint.folder)
+    def checkpoint_folder(self) -> Location:
+        folder = user_location(self.checkpoint.folder)
+        return self.dump_folder / folder if isinstance(folder, Path) else folder
 
     @property
     def float8(self) -> Float8Config | None:

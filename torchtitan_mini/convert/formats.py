@@ -1,6 +1,7 @@
 """`open_weights` is the one place that knows the kinds of stored weights."""
 
 import os
+import re
 from collections.abc import Iterator
 
 from torch import Tensor
@@ -13,12 +14,18 @@ from torchtitan_mini.convert.origin import CONFIG
 from torchtitan_mini.convert.torchtitan import TorchtitanWeights
 from torchtitan_mini.convert.weights import Box, Weights
 from torchtitan_mini.data import Tokenizer
+from torchtitan_mini.data.cache_folder import cache_folder
 from torchtitan_mini.data.hub import is_hub_name
 from torchtitan_mini.model import probe
 from torchtitan_mini.model.definition import ModelDefinition
 from torchtitan_mini.model.families import family_of
+from torchtitan_mini.utils.downloads import cached_copy
 from torchtitan_mini.utils.errors import UserError
-from torchtitan_mini.utils.paths import user_path
+from torchtitan_mini.utils.paths import existing_folder, user_path
+from torchtitan_mini.utils.urls import Url, is_url
+
+# Of a Hugging Face model: hidden files, and weights in other formats.
+NOT_READ = re.compile(r"(^|/)\.|\.(bin|pth?|ckpt|pkl|gguf|onnx|onnx_data|h5|msgpack|ot|tflite)$|/.*\.safetensors$")
 
 
 class OwnWeights(Weights):
@@ -53,11 +60,12 @@ class OwnWeights(Weights):
 
 
 def open_weights(name: str) -> Weights:
-    path = user_path(name)
-    if (is_hub_name(name) and not os.path.lexists(path)) or (path / CONFIG).exists():
+    if is_hub_name(name) and not os.path.lexists(user_path(name)):
         return HuggingFaceWeights(name)
-    if not path.is_dir():
-        raise UserError(f"There is no folder {path}")
+    path = existing_folder(name)
+    if (path / CONFIG).exists():
+        copy = cached_copy(path, NOT_READ, cache_folder().parents[1] / "models") if isinstance(path, Url) else path
+        return HuggingFaceWeights(str(copy) if is_url(name) else name)
     step = newest_step(path)
     if (step / MANIFEST).exists() or (step / TOKENIZER_FOLDER).exists():
         return OwnWeights(open_checkpoint(step))

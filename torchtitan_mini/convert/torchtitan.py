@@ -1,7 +1,6 @@
 """Weights that torchtitan 0.2.2 saved, alone or in a whole checkpoint."""
 
 from collections.abc import Iterator
-from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -10,6 +9,7 @@ from torchtitan_mini.checkpoint.reading import TensorFiles
 from torchtitan_mini.convert.weights import Box, SeparateWeights
 from torchtitan_mini.model.definition import ModelDefinition
 from torchtitan_mini.utils.errors import UserError
+from torchtitan_mini.utils.paths import Location
 
 NOT_WEIGHTS = ("optimizer", "lr_scheduler", "dataloader", "train_state", "freqs_cis")
 # In every flavor of its default model, debugmodel included.
@@ -17,7 +17,7 @@ ROPE_SCALING_FACTOR = 8.0
 
 
 class TorchtitanWeights(SeparateWeights):
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Location) -> None:
         self.name, self._files = str(path), TensorFiles(path)
         self.model_keys = {"tie_embeddings": False, "rope_scaling_factor": ROPE_SCALING_FACTOR}
         sizes = self.stored_sizes()

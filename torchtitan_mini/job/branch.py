@@ -1,6 +1,7 @@
 """A branch starts from all of another run's checkpoint. That trunk is only read, and may go on deleting meanwhile.
 
 So a branch first takes links to the checkpoint's files, and reads those until it has saved a step of its own.
+A store has no links. With one on either side, the branch reads the trunk's own files, of a step that the user names.
 """
 
 import hashlib
@@ -18,7 +19,7 @@ from torchtitan_mini.checkpoint.reading import Checkpoint, open_checkpoint
 from torchtitan_mini.config.schema import Config
 from torchtitan_mini.job.resume import other_owner
 from torchtitan_mini.utils.errors import UserError, attempt, prefixed
-from torchtitan_mini.utils.paths import user_path
+from torchtitan_mini.utils.paths import Location, existing_folder, user_location
 
 KEY = "checkpoint.initial_load_path"
 TRIES = 10
@@ -50,7 +51,10 @@ def branch_point(config: Config) -> Checkpoint:
     """The one that the branch holds, or else the trunk's."""
     with prefixed(f"{KEY}: "):
         held = _held_folder(config)
-        return open_checkpoint(held if saved_steps(held) else _trunk(config))
+        checkpoint = open_checkpoint(held if held and saved_steps(held) else _trunk(config))
+        if not held and checkpoint.path != _trunk(config):  # Else ranks could take different steps.
+            raise UserError(f"with checkpoints at a URL, a branch needs a step's own folder, such as {checkpoint.path}")
+        return checkpoint
 
 
 def trunk_reference(config: Config, checkpoint: Checkpoint) -> dict[str, object]:
@@ -61,7 +65,7 @@ def trunk_reference(config: Config, checkpoint: Checkpoint) -> dict[str, object]
 def holding_branch_point(config: Config, problems: list[str]) -> Iterator[Checkpoint | None]:
     """Around a job's checks. A job that is refused lets go again."""
     held, known = _held_folder(config), len(problems)
-    is_new = not problems and not saved_steps(held) and attempt(problems, _hold, config, held)
+    is_new = held and not problems and not saved_steps(held) and attempt(problems, _hold, config, held)
     try:
         yield attempt(problems, branch_point, config) if len(problems) == known else None
     except UserError:
@@ -75,20 +79,21 @@ def _is_of_another_run(config: Config, saved: Manifest) -> bool:
     return not saved.trunk or (saved.trunk["path"] != str(_trunk(config)) and bool(other_owner(config, saved)))
 
 
-def _trunk(config: Config) -> Path:
-    return user_path(config.checkpoint.initial_load_path or "").resolve()
+def _trunk(config: Config) -> Location:
+    return user_location(config.checkpoint.initial_load_path or "").resolve()
 
 
-def _held_folder(config: Config) -> Path:
-    return config.checkpoint_folder / BRANCH_POINTS / hashlib.sha256(os.fsencode(_trunk(config))).hexdigest()[:16]
+def _held_folder(config: Config) -> Path | None:
+    folder, trunk = config.checkpoint_folder, _trunk(config)
+    if isinstance(folder, Path) and isinstance(trunk, Path):
+        return folder / BRANCH_POINTS / hashlib.sha256(os.fsencode(trunk)).hexdigest()[:16]
+    return None
 
 
 @prefixed(f"{KEY}: ")
 def _hold(config: Config, held: Path) -> bool:
     """False if another rank or node was first."""
-    trunk = _trunk(config)
-    if not trunk.is_dir():
-        raise UserError(f"There is no folder {trunk}")
+    trunk = existing_folder(_trunk(config))
     if not saved_steps(trunk) and not saved_steps(trunk / "checkpoint") and not (trunk / MANIFEST).exists():
         raise UserError(
             f"{trunk} is no checkpoint of torchtitan-mini, and only those have a run's whole state. "

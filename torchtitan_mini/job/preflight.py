@@ -12,7 +12,6 @@ from contextlib import nullcontext
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from importlib.util import find_spec
-from pathlib import Path
 
 from torchtitan_mini import data
 from torchtitan_mini.checkpoint.manifest import Manifest
@@ -36,7 +35,8 @@ from torchtitan_mini.job.spec import RunSpec
 from torchtitan_mini.model.families import family_of
 from torchtitan_mini.utils import device as devices
 from torchtitan_mini.utils.errors import UserError, attempt, prefixed, refuse
-from torchtitan_mini.utils.paths import user_path
+from torchtitan_mini.utils.paths import Location, user_path
+from torchtitan_mini.utils.urls import Url
 
 
 @dataclass(frozen=True)
@@ -220,7 +220,9 @@ def _machine_problems(config: Config, on_gpu: bool) -> Iterator[str]:
     )
 
 
-def _folder_problems(key: str, folder: Path) -> list[str]:
+def _folder_problems(key: str, folder: Location) -> list[str]:
+    if isinstance(folder, Url):  # Taking the lease shows whether it can be written to.
+        return []
     nearest = next(path for path in [folder.absolute(), *folder.absolute().parents] if os.path.lexists(path))
     try:
         with tempfile.TemporaryFile(dir=nearest, buffering=0) as probe:

@@ -17,7 +17,8 @@ from torchtitan_mini.data import Tokenizer
 from torchtitan_mini.job.spec import PATH_KEYS, RunSpec, with_absolute_paths
 from torchtitan_mini.model.args import ModelArgs
 from torchtitan_mini.utils.errors import UserError
-from torchtitan_mini.utils.paths import user_path
+from torchtitan_mini.utils.paths import Location, user_location
+from torchtitan_mini.utils.urls import is_url
 
 NEW_RUN = "For a new run, choose another job.dump_folder"
 BATCH = "training.global_batch_size"
@@ -27,12 +28,12 @@ ROPE_KEYS = ("rope_theta", "rope_local_theta", "rope_scaling", "scale_local_rope
 
 def find_checkpoint(
     config: Config, verify: Callable[[Checkpoint], object] = Checkpoint.verify_tokenizer
-) -> tuple[Checkpoint | None, dict[Path, Damaged]]:
+) -> tuple[Checkpoint | None, dict[Location, Damaged]]:
     """The one to resume from, if any, and the damaged ones that were passed over for it."""
     if not config.checkpoint.enable:
         return None, {}
     folder = config.checkpoint_folder
-    damaged: dict[Path, Damaged] = {}
+    damaged: dict[Location, Damaged] = {}
     for step, path in reversed(_candidates(config).items()):
         try:
             checkpoint = Checkpoint(path, read_manifest(path))
@@ -42,7 +43,9 @@ def find_checkpoint(
             return checkpoint, damaged
         except Damaged as damage:
             damaged[path] = damage
-    if reasons := [*map(str, damaged.values())] or [f"{path} is damaged" for path in (folder / DAMAGED).glob("step-*")]:
+    if reasons := [*map(str, damaged.values())] or [
+        f"{path} is damaged" for path in saved_steps(folder / DAMAGED).values()
+    ]:
         raise UserError(f"{folder} has no valid checkpoint to resume from: {'; '.join(reasons)}. {NEW_RUN}")
     return None, {}
 
@@ -72,6 +75,8 @@ def edits(saved: dict[str, Any], present: dict[str, Any], saved_dump: str, dump:
             return all(is_same(old.get(name), new.get(name), name) for name in old | new)
         if old == new or not (key.endswith(PATH_KEYS) and isinstance(old, str) and isinstance(new, str)):
             return old == new
+        if is_url(old) or is_url(new):  # Such as a copy in a store. If it is other data, the resume is refused.
+            return os.path.basename(old.rstrip("/")) == os.path.basename(new.rstrip("/"))
         has_gone = not os.path.exists(old) and not glob.glob(old, recursive=True)
         is_beside_the_run = os.path.relpath(old, saved_dump) == os.path.relpath(new, dump)
         return is_beside_the_run or (has_gone and os.path.basename(old) == os.path.basename(new))
@@ -149,7 +154,7 @@ def resume_problems(
         yield f"optimizer.param_groups: {where} has state that belongs to its own grouping of the parameters. {drop}"
 
 
-def _candidates(config: Config) -> dict[int, Path]:
+def _candidates(config: Config) -> dict[int, Location]:
     folder, wanted = config.checkpoint_folder, config.checkpoint.load_step
     steps = saved_steps(folder)
     if wanted == -1:
@@ -169,7 +174,7 @@ def _candidates(config: Config) -> dict[int, Path]:
     return {wanted: steps[wanted]}
 
 
-def _newest_manifest(steps: dict[int, Path]) -> Manifest | None:
+def _newest_manifest(steps: dict[int, Location]) -> Manifest | None:
     for path in reversed(steps.values()):
         with suppress(Damaged):
             return read_manifest(path)
@@ -179,7 +184,10 @@ def _newest_manifest(steps: dict[int, Path]) -> Manifest | None:
 def other_owner(config: Config, newest: Manifest) -> Path | None:
     """The dump folder of the run that saved these checkpoints, if that is still there and is not this job's."""
     folder, owner = config.checkpoint_folder.resolve(), Path(newest.config["job.dump_folder"])
-    if (owner / user_path(newest.config["checkpoint.folder"])).resolve() != folder:  # They have been moved or copied.
+    saved = user_location(newest.config["checkpoint.folder"])
+    if (owner / saved if isinstance(saved, Path) else saved).resolve() != folder:  # They have been moved or copied.
+        if not isinstance(folder, Path):
+            return None
         owner = folder.parent
     return owner if owner.resolve() != config.dump_folder.resolve() and (owner / "metrics.jsonl").exists() else None
 

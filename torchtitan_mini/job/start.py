@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torchtitan_mini.checkpoint import folder as folders
+from torchtitan_mini.checkpoint import store
 from torchtitan_mini.checkpoint.manifest import Damaged, Manifest
 from torchtitan_mini.checkpoint.reading import Checkpoint
 from torchtitan_mini.checkpoint.tensors import TrainingState, load_weights
@@ -16,12 +17,14 @@ from torchtitan_mini.job.branch import trunk_reference
 from torchtitan_mini.job.initial import initial_notes
 from torchtitan_mini.job.preflight import Job
 from torchtitan_mini.metrics.history import RunningTotals
-from torchtitan_mini.metrics.recorder import FileOffsets
+from torchtitan_mini.metrics.recorder import FileOffsets, adopt_lines
 from torchtitan_mini.optim.groups import batch_scale
 from torchtitan_mini.optim.schedule import lr_factor
 from torchtitan_mini.parallel.shards import own_shard
 from torchtitan_mini.utils.errors import UserError
 from torchtitan_mini.utils.hosts import HostGroup
+from torchtitan_mini.utils.paths import Location
+from torchtitan_mini.utils.urls import Url
 
 log = logging.getLogger(__name__)
 
@@ -61,6 +64,7 @@ def load(job: Job, state: TrainingState, hosts: HostGroup) -> Start:
     elif job.checkpoint:
         log.info(f"Resuming from step {job.checkpoint.manifest.step}, {job.checkpoint.path}")
         start = _resume(job, job.checkpoint, state, hosts)
+        hosts.first(lambda: _fetch_metrics(job.spec.config, start.metrics))
     else:
         start = Start(run_id=hosts.first(lambda: uuid.uuid4().hex))
         if job.initial:
@@ -105,15 +109,22 @@ def _resume(job: Job, checkpoint: Checkpoint, state: TrainingState, hosts: HostG
     if "lr_scheduler" not in afresh:
         _warn_of_a_stretched_schedule(job, saved)
 
-    later = [path for step, path in folders.saved_steps(checkpoint.path.parent).items() if step > saved.step]
-    hosts.gather(None)  # All have looked before any is moved.
-    abandoned = hosts.first(lambda: [folders.set_aside(path, folders.ABANDONED) for path in later])
+    abandoned = [] if job.starts_a_branch else hosts.first(lambda: _abandon_after(saved.step, config.checkpoint_folder))
     for place in abandoned:
         log.warning(f"checkpoint.load_step goes back to step {saved.step}. A later checkpoint is kept as {place}")
     if config.checkpoint.load_step not in (-1, saved.step):
         log.info(f"checkpoint.load_step: this run has gone back to step {config.checkpoint.load_step} already")
     totals = RunningTotals(**saved.tally)
     return Start(saved.run_id, saved.step, schedule_start, totals, saved.metrics, bool(abandoned), saved.trunk)
+
+
+def _fetch_metrics(config: Config, offsets: FileOffsets | None) -> None:
+    if offsets and isinstance(config.checkpoint_folder, Url):
+        adopt_lines(config.dump_folder, store.copied_metrics(config.checkpoint_folder), offsets)
+
+
+def _abandon_after(step: int, folder: Location) -> list[Location]:
+    return [folders.set_aside(path, folders.ABANDONED) for at, path in folders.saved_steps(folder).items() if at > step]
 
 
 def _warn_of_a_stretched_schedule(job: Job, saved: Manifest) -> None:

@@ -134,6 +134,18 @@ class Recorder:
             raise UserError(f"Could not write the metrics in {self._folder}: {error.strerror}") from None
 
 
+def adopt_lines(folder: Path, text: str, offsets: FileOffsets) -> None:
+    """A copy of this run's metrics.jsonl from another machine, unless the folder has all of it already."""
+    lines = folder / "metrics.jsonl"
+    if not (text and text.startswith(offsets["first_line"])):
+        return
+    if _first_line(lines) != offsets["first_line"]:
+        _set_aside([lines, folder / "config.toml"])
+    elif lines.read_text(encoding="utf-8", errors="replace").startswith(text):
+        return
+    _replace(lines, text)
+
+
 def _first_line(file: Path) -> str:
     """It tells one run from another, since it holds a measured speed."""
     with suppress(FileNotFoundError), file.open(encoding="utf-8", errors="replace") as lines:

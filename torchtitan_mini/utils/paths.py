@@ -27,6 +27,16 @@ def user_location(name: str | os.PathLike[str] | Url) -> Location:
     return user_path(text.removeprefix("file://")) if text.startswith("file://") else Url(text.rstrip("/"))
 
 
+def existing_folder(name: str | Location) -> Location:
+    folder = user_location(name)
+    try:
+        if not folder.is_dir():
+            raise UserError(f"There is no folder {folder}")
+    except OSError as error:
+        raise UserError(f"Cannot read {folder}: {error.strerror}") from None
+    return folder
+
+
 def output_path(flag: str, name: str) -> Path:
     if is_url(name):
         raise UserError(f"{flag}: should be a path on this machine, not a URL. Copy the result there afterwards")
