@@ -1,32 +1,66 @@
-"""Kill a job with -9 at random moments, restart it on a random layout, and compare its losses with an unbroken run's.
+"""Kill runs with -9 at random moments, restart them on random layouts, and compare their losses with unbroken runs'.
 
-    python benchmarks/soak.py --kills 30 --seed 0
+    python benchmarks/soak.py --kills 200 --seed 0
 
-The run has three phases, and their boundaries lie where the kills fall. The seed decides each kill's layout, victim and
-trigger. Where exactly it lands also depends on the machine's timing.
+The kills are shared among four runs: a dense and a sparse model, each saving to a disk and to an S3 server on loopback.
+A run has three phases, and their boundaries lie where the kills fall. After each kill, every checkpoint that the run
+lists must pass its checksums, and none that was reported as saved may be lost. The seed decides each kill's layout,
+victim and trigger. Where exactly it lands also depends on the machine's timing.
+
+The ranks are forked from a process that has imported torch, which saves most of a start's time. So no launcher takes
+part, and the lease of a machine that is gone expires after a second. It needs the `test` extra.
 """
 
 import argparse
+import gc
+import itertools
 import json
 import os
 import random
-import subprocess
+import re
 import sys
 import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 
-import psutil
-
 ROOT = Path(__file__).resolve().parents[1]
-# Ranks, and the tensor-parallel degree.
-LAYOUTS = {"1 rank": (1, 1), "FSDP 2": (2, 1), "TP 2": (2, 2), "FSDP 2 x TP 2": (4, 2)}
+sys.path[:0] = [str(ROOT), str(ROOT / "tests")]
+os.environ.update(CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1", PYTHONPATH=os.pathsep.join(sys.path[:2]))
+
+from support.ranks import CONTEXT, flags, free_port, rank_variables  # noqa: E402
+from support.s3 import Server  # noqa: E402
+
+from torchtitan_mini.checkpoint import lease  # noqa: E402
+from torchtitan_mini.checkpoint.folder import saved_steps  # noqa: E402
+from torchtitan_mini.checkpoint.reading import open_checkpoint  # noqa: E402
+from torchtitan_mini.launch import worker  # noqa: E402
+from torchtitan_mini.launch.phases import NEXT_PHASE  # noqa: E402
+from torchtitan_mini.utils.console import start_logging  # noqa: E402
+from torchtitan_mini.utils.paths import user_location  # noqa: E402
+from torchtitan_mini.utils.variables import STARTS_VARIABLE  # noqa: E402
+
+TENSOR = {"parallelism.tensor_parallel_degree": 2}
+# Ranks, and settings.
+LAYOUTS = {
+    "1 rank": (1, {}),
+    "FSDP 2": (2, {}),
+    "replicas 2": (2, {"parallelism.data_parallel_replicate_degree": 2}),
+    "TP 2": (2, TENSOR),
+    "pipeline 2": (2, {"parallelism.pipeline_parallel_degree": 2}),
+    "FSDP 2 x TP 2": (4, TENSOR),
+}
+SPARSE_LAYOUTS = LAYOUTS | {"experts 2": (2, {"parallelism.expert_parallel_degree": 2})}
+MODELS = {
+    "dense": ({}, LAYOUTS),
+    "sparse": (
+        {"model.name": "qwen3_moe", "model.moe.num_experts": 4, "model.moe.top_k": 2, "model.moe.hidden_dim": 32},
+        SPARSE_LAYOUTS,
+    ),
+}
 MOMENTS = ("start", "step", "step", "save", "save", "save")
-VICTIMS = ("all", "all", "launcher", "one rank")
-STEPS_A_KILL = 8
+STEPS_A_KILL = 6
 TOLERANCE = 1e-4
 SETTINGS = {
     "model.dim": 64,
@@ -37,10 +71,13 @@ SETTINGS = {
     "training.local_batch_size": 2,
     "training.global_batch_size": 4,
     "training.mixed_precision_param": "float32",
+    "metrics.log_freq": 1,
     "metrics.enable_tensorboard": False,
     "job.check_memory": False,
+    "checkpoint.enable": True,
+    "checkpoint.interval": 2,
+    "checkpoint.keep_latest_k": 1,
 }
-SAVING = {"checkpoint.enable": True, "checkpoint.interval": 2, "checkpoint.keep_latest_k": 1}
 
 
 def recipe(kills: int) -> dict[str, object]:
@@ -48,68 +85,132 @@ def recipe(kills: int) -> dict[str, object]:
     second, third = boundaries(kills)
     larger = f'name = "larger batch", start_step = {second + 1}, training.global_batch_size = 8'
     longer = f'name = "longer", start_step = {third + 1}, training.seq_len = 64, model.rope_theta = 1e6'
-    return {"training.steps": STEPS_A_KILL * (kills + 2), "phases": f"[{{{larger}}}, {{{longer}}}]"} | SAVING
+    return {"training.steps": STEPS_A_KILL * (kills + 2), "phases": f"[{{{larger}}}, {{{longer}}}]"}
 
 
 def boundaries(kills: int) -> tuple[int, int]:
     return kills // 2 + 1, kills + 2
 
 
+def _rank(argv: list[str], environment: dict[str, str], log: Path) -> None:
+    gc.freeze()
+    os.environ.update(environment)
+    for descriptor in (1, 2):
+        os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), descriptor)
+    lease.EXPIRY_SECONDS = 1.0
+    start_logging(environment["RANK"] == "0")
+    status = worker.run(argv)
+    sys.stdout.flush()
+    os._exit(status % 256)
+
+
 class Job:
-    def __init__(self, folder: Path, layout: str, settings: dict[str, object]) -> None:
-        ranks, tensor = LAYOUTS[layout]
-        settings = SETTINGS | settings | {"job.dump_folder": folder, "parallelism.tensor_parallel_degree": tensor}
-        command = [sys.executable, "-m", "torchtitan_mini", "train", *(f"--{k}={v}" for k, v in settings.items())]
-        self.log = folder.with_suffix(".log")
-        # A launcher that is killed leaves its temporary folder behind.
-        environment = os.environ | {"NGPU": str(ranks), "TMPDIR": str(folder.parent), "CUDA_VISIBLE_DEVICES": ""}
-        with self.log.open("w") as log:
-            self.launcher = psutil.Popen(command, cwd=ROOT, env=environment, stdout=log, stderr=subprocess.STDOUT)
+    """It starts the ranks anew for each phase."""
 
-    def wait_until(self, condition: Callable[[], object]) -> None:
+    def __init__(self, settings: dict[str, object], ranks: int, log: Path) -> None:
+        self._argv, self._count, self._log, self._starts = flags(SETTINGS | settings), ranks, log, 0
+        log.write_text("")
+        self._start()
+
+    @property
+    def log(self) -> str:
+        return self._log.read_text()
+
+    def wait_until(self, condition: Callable[[], object]) -> bool:
+        """False if the run has finished first."""
         while not condition():
-            if self.launcher.poll() is not None:
-                sys.exit(f"The job ended before it was killed:\n{self.log.read_text()}")
-            time.sleep(0.002)
+            statuses = {rank.exitcode for rank in self.ranks}
+            if statuses - {None, 0, NEXT_PHASE % 256}:
+                self.kill(None, 0)
+                sys.exit(f"The job failed:\n{self.log}")
+            if statuses == {0}:
+                return False
+            if None not in statuses:
+                self._start()
+            time.sleep(0.005)
+        return True
 
-    def kill(self, victim: str, ranks: list[psutil.Process]) -> None:
-        for process in {"all": [self.launcher, *ranks], "launcher": [self.launcher], "one rank": ranks[-1:]}[victim]:
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
-        self.launcher.wait(60)
-        deadline = time.monotonic() + 60
-        while any(map(_is_alive, ranks)):
-            if time.monotonic() > deadline:
-                sys.exit(f"A rank has outlived the kill of {victim}")
-            time.sleep(0.01)
+    def kill(self, first: int | None, delay: float) -> None:
+        """The others go on for a moment, as they do until a launcher notices."""
+        if first is not None:
+            self.ranks[first].kill()
+            time.sleep(delay)
+        for rank in self.ranks:
+            rank.kill()
+        for rank in self.ranks:
+            rank.join()
 
-    def finish(self) -> None:
-        if self.launcher.wait():
-            sys.exit(f"The job failed:\n{self.log.read_text()}")
+    def _start(self) -> None:
+        shared = dict(os.environ, MASTER_ADDR="127.0.0.1", MASTER_PORT=free_port())
+        shared |= {STARTS_VARIABLE: str(self._starts)} if self._starts else {}
+        self._starts += 1
+        self.ranks = []
+        for rank in range(self._count):
+            arguments = self._argv, shared | rank_variables(rank, self._count, 0), self._log
+            self.ranks.append(CONTEXT.Process(target=_rank, args=arguments))
+            self.ranks[-1].start()
 
 
-def _is_alive(process: psutil.Process) -> bool:
-    with suppress(psutil.NoSuchProcess):
-        return process.status() != psutil.STATUS_ZOMBIE
-    return False
+class KilledRun:
+    def __init__(self, root: Path, model: str, kills: int, server: Server | None) -> None:
+        (settings, self._layouts), self._root, self._kills, self._server = MODELS[model], root, kills, server
+        self.place = f"{server.new_bucket()}/run" if server else str(root / "checkpoint")
+        self._settings = settings | recipe(kills) | {"checkpoint.folder": self.place}
+        self._machine, self._newest, self.counts = 0, 0, Counter[str]()
+        root.mkdir()
 
+    @property
+    def dump_folder(self) -> Path:
+        return self._root / f"machine-{self._machine}"
 
-def kill_once(folder: Path, layout: str, settings: dict[str, object], draw: random.Random) -> bool:
-    """Gives whether the kill left a checkpoint half written or half deleted."""
-    moment, victim, mode = draw.choice(MOMENTS), draw.choice(VICTIMS), draw.choice(["disabled", "async"])
-    lines, delay = draw.randint(1, 4), draw.random()
-    job = Job(folder, layout, settings | {"checkpoint.async_mode": mode})
-    job.wait_until(lambda: "Mesh:" in job.log.read_text())
-    ranks = job.launcher.children()
-    if moment != "start":
-        job.wait_until(lambda: job.log.read_text().count(" step: ") >= lines)
-    if moment == "save":
-        job.wait_until(lambda: any(folder.glob("checkpoint/.step-*")))
-    time.sleep(delay * {"start": 1.0, "step": 0.05, "save": 0.02}[moment])
-    job.kill(victim, ranks)
-    left = sorted(path.name for path in folder.glob("checkpoint/*"))
-    print(f"{layout:14} {mode:9} killed {victim:9} in a {moment:6} leaving {' '.join(left) or 'nothing'}", flush=True)
-    return moment != "start" and any(name.endswith(".partial") for name in left)
+    def start(self, layout: str, mode: str) -> Job:
+        ranks, degrees = self._layouts[layout]
+        own = {"job.dump_folder": self.dump_folder, "checkpoint.async_mode": mode}
+        return Job(self._settings | degrees | own, ranks, self._root / "log")
+
+    def kill_once(self, layout: str, draw: random.Random) -> None:
+        moment, mode, lines = draw.choice(MOMENTS), draw.choice(["disabled", "async"]), draw.randint(1, 4)
+        if self._server:  # With no shared disk, any of three machines may be the first node.
+            self._machine = draw.randrange(3)
+        job = self.start(layout, mode)
+        is_running = job.wait_until(lambda: "Mesh:" in job.log)
+        if moment != "start":
+            is_running &= job.wait_until(lambda: job.log.count(" step: ") >= lines)
+        if moment == "save":
+            is_running &= job.wait_until(self._is_saving)
+        if not is_running:
+            sys.exit(f"The job ended before it was killed:\n{job.log}")
+        time.sleep(draw.random() * {"start": 0.5, "step": 0.05, "save": 0.15 if self._server else 0.02}[moment])
+        job.kill(first := draw.choice([None, draw.randrange(len(job.ranks))]), draw.random() * 0.1)
+
+        left = self.check(job)
+        self.counts.update([layout, *["inside a save"] * (moment != "start" and self._is_saving())])
+        victim = "all" if first is None else f"rank {first}"
+        print(
+            f"{layout:14} {mode:9} killed {victim:7} in a {moment:6} leaving {' '.join(left) or 'nothing'}", flush=True
+        )
+
+    def check(self, job: Job) -> list[str]:
+        """Gives what the folder holds."""
+        began = re.search(r"Resuming from step (\d+)| step: ", job.log)
+        if began and int(began[1] or 0) != self._newest:
+            sys.exit(f"The job did not resume from step {self._newest}:\n{job.log}")
+        steps = saved_steps(user_location(self.place))
+        for path in steps.values():
+            open_checkpoint(path).verify()
+        committed = max([self._newest, *map(int, re.findall(r"Saved \S+step-(\d+) in", job.log))])
+        self._newest = max(steps, default=0)
+        if self._newest < committed or {end for end in boundaries(self._kills) if end <= self._newest} - steps.keys():
+            sys.exit(f"A checkpoint is lost. Step {committed} was saved, and {list(steps)} are left:\n{job.log}")
+        return self._names()
+
+    def _names(self) -> list[str]:
+        folder = user_location(self.place)
+        names = {path.name for path in folder.iterdir()} if folder.exists() else set()
+        return sorted(names - {".lock", ".lease", "metrics.jsonl"})
+
+    def _is_saving(self) -> bool:
+        return any(name.endswith(".partial") for name in self._names())
 
 
 def losses(folder: Path) -> list[tuple[int, float]]:
@@ -117,33 +218,43 @@ def losses(folder: Path) -> list[tuple[int, float]]:
     return [(line["step"], line["loss"]) for line in lines]
 
 
-def soak(root: Path, kills: int, seed: int) -> None:
-    draw, steps, settings = random.Random(seed), STEPS_A_KILL * (kills + 2), recipe(kills)
-    Job(root / "unbroken", "1 rank", settings).finish()
-    layouts = [layout for _ in range(0, kills + 1, len(LAYOUTS)) for layout in draw.sample(list(LAYOUTS), len(LAYOUTS))]
-    in_a_save = sum(kill_once(root / "killed", layout, settings, draw) for layout in layouts[:kills])
-    Job(root / "killed", layouts[kills], settings).finish()
+def soak(root: Path, model: str, kills: int, server: Server | None, draw: random.Random) -> tuple[Counter[str], float]:
+    """Gives the kills by kind, and the largest difference from the unbroken run."""
+    steps, unbroken, names = STEPS_A_KILL * (kills + 2), root / f"{model}-{kills}", list(MODELS[model][1])
+    if not unbroken.exists():
+        settings = MODELS[model][0] | recipe(kills) | {"job.dump_folder": unbroken, "checkpoint.interval": steps}
+        Job(settings, 1, root / "log").wait_until(bool)
+    run = KilledRun(root / f"{model}-{'store' if server else 'disk'}", model, kills, server)
+    layouts = itertools.chain.from_iterable(draw.sample(names, len(names)) for _ in itertools.count())
+    for _ in range(kills):
+        run.kill_once(next(layouts), draw)
+    (job := run.start(next(layouts), "disabled")).wait_until(bool)
 
-    expected, found = losses(root / "unbroken"), losses(root / "killed")
+    expected, found = losses(unbroken), losses(run.dump_folder)
     if [step for step, _ in found] != list(range(1, steps + 1)):
         sys.exit(f"metrics.jsonl does not hold each step once: {[step for step, _ in found]}")
-    left = set(os.listdir(root / "killed" / "checkpoint")) - {".lock"}
-    if left != {f"step-{step}" for step in (*boundaries(kills), steps)}:
+    if set(left := run.check(job)) != {f"step-{step}" for step in (*boundaries(kills), steps)}:
         sys.exit(f"The last checkpoint of each phase alone should be left, not {left}")
-    worst = max(abs(ours - theirs) for (_, ours), (_, theirs) in zip(found, expected, strict=True))
-    print(f"{kills} kills, {in_a_save} inside a save, on {dict(Counter(layouts[:kills]))}")
-    print(f"Last loss {found[-1][1]:.7f}, unbroken {expected[-1][1]:.7f}. Worst of {steps} steps: {worst:.1e} apart")
-    if not worst <= TOLERANCE:
-        sys.exit(f"That is more than {TOLERANCE}")
+    return run.counts, max(abs(ours - theirs) for (_, ours), (_, theirs) in zip(found, expected, strict=True))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--kills", type=int, default=30)
+    parser.add_argument("--kills", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
+    # Where ranks share cores, gloo's polling thread would else preempt the very thread that it waits for.
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    os.environ.update((server := Server()).environment)
+    draw, counts, differences = random.Random(arguments.seed), Counter[str](), []
     with tempfile.TemporaryDirectory() as root:
-        soak(Path(root), arguments.kills, arguments.seed)
+        for number, (model, store) in enumerate(itertools.product(MODELS, (None, server))):
+            own, worst = soak(Path(root), model, kills := (arguments.kills + number) // 4, store, draw)
+            print(f"{model}, {'in a store' if store else 'on a disk'}: {kills} kills, losses at most {worst:.1e} apart")
+            counts, differences = counts + own, [*differences, worst]
+    print(f"{arguments.kills} kills, and no checkpoint lost: {dict(counts)}")
+    if not all(worst <= TOLERANCE for worst in differences):
+        sys.exit(f"The losses differ by more than {TOLERANCE}")
 
 
 if __name__ == "__main__":

@@ -51,6 +51,7 @@ from torchtitan_mini.config.load import load_config
 from torchtitan_mini.config.schema import CheckpointConfig
 from torchtitan_mini.job.resume import find_checkpoint
 from torchtitan_mini.model.transformer import Transformer
+from torchtitan_mini.utils import paths
 from torchtitan_mini.utils.errors import UserError
 
 # ruff: noqa: F811
@@ -124,7 +125,7 @@ def test_with_none_sound_it_stops_and_never_starts_afresh(unbroken, tmp_path):
 
 def reads_fail_on_one_rank():
     error = OSError(errno.EIO, os.strerror(errno.EIO))
-    return mock.patch.object(hashlib, "file_digest", side_effect=error if is_last_rank() else hashlib.file_digest)
+    return mock.patch.object(paths, "read_range", side_effect=error if is_last_rank() else paths.read_range)
 
 
 def test_a_passing_io_error_is_no_damage(unbroken, tmp_path):
