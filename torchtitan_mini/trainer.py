@@ -3,7 +3,9 @@
 import copy
 import gc
 import logging
+import math
 import signal
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict, replace
@@ -28,22 +30,30 @@ from torchtitan_mini.job.resume import settings
 from torchtitan_mini.job.start import Start, load
 from torchtitan_mini.job.summary import announce
 from torchtitan_mini.metrics import dashboard
+from torchtitan_mini.metrics.formats import goodput_line
+from torchtitan_mini.metrics.goodput import Goodput
 from torchtitan_mini.metrics.health import Health
 from torchtitan_mini.metrics.history import History
 from torchtitan_mini.metrics.layers import LayerStatistics
 from torchtitan_mini.metrics.meter import Meter
 from torchtitan_mini.metrics.profiling import profiling
 from torchtitan_mini.metrics.recorder import Recorder
+from torchtitan_mini.metrics.stragglers import Stragglers
 from torchtitan_mini.model.probe import probe
 from torchtitan_mini.optim.spikes import SpikeGuard
 from torchtitan_mini.parallel.mesh import data_rank
 from torchtitan_mini.step import MicroBatch
 from torchtitan_mini.utils import device as devices
+from torchtitan_mini.utils.attempt import Attempt
 from torchtitan_mini.utils.errors import UserError
+from torchtitan_mini.utils.heartbeat import heartbeat
 from torchtitan_mini.utils.hosts import HostGroup, WaitingRoom
 from torchtitan_mini.utils.signals import stop_requests
 
 log = logging.getLogger(__name__)
+
+# A step that keeps the host busy hangs once it has taken so many times as long as the one before.
+OVERDUE = 10
 
 
 def train(job: Job, device: torch.device, hosts: HostGroup) -> int:
@@ -90,11 +100,13 @@ class _Run:
         self.spec, self.config = spec, config = job.spec, job.spec.config
         self.train_step = build(spec, device)
         self.model, schedule = self.train_step.model, self.train_step.schedule
+        self.stragglers = Stragglers(self.train_step, config.metrics.log_freq)
         self.waiting_room = stack.enter_context(closing(WaitingRoom(is_needed=job.data.has_stream)))
         # The mesh's groups do not inherit the limit of the whole.
         self.set_timeout(config.comm.init_timeout_seconds)
-        self.data = stack.enter_context(closing(job.training_data(data_rank(self.model.mesh))))
-        self.held_out = job.validation_data(data_rank(self.model.mesh))
+        with heartbeat.waiting():  # For the hub.
+            self.data = stack.enter_context(closing(job.training_data(data_rank(self.model.mesh))))
+            self.held_out = job.validation_data(data_rank(self.model.mesh))
         self.scorer = step_scorer(self.train_step, config.training.local_batch_size, config.training.seq_len)
         self.has_validated = False
         for line in [*self.data.describe(job.phase.last_step), *(self.held_out.describe() if self.held_out else [])]:
@@ -132,13 +144,18 @@ class _Run:
         # With nothing to save, a signal may as well end the job at once.
         timeout = config.comm.train_timeout_seconds
         self.stop_request = stack.enter_context(stop_requests(timeout)) if self.saver else lambda: 0
-        self.meter = _meter(job, device)
+        self.meter = _meter(job, device, Goodput(Attempt.present(), (start.metrics or {}).get("goodput")))
+        self.step_began = -math.inf
 
     def set_timeout(self, seconds: int) -> None:
         self.model.set_timeout(seconds)
-        self.waiting_room.timeout_seconds = seconds
+        self.waiting_room.timeout_seconds = self.timeout_seconds = seconds
+        self.stragglers.set_timeout(seconds)
 
     def take_step(self, step: int) -> float:
+        before, self.step_began = self.step_began, time.monotonic()
+        most_seconds = max(self.config.comm.init_timeout_seconds, OVERDUE * (self.step_began - before))
+        heartbeat.enter(f"in step {step}", self.timeout_seconds, most_seconds)
         if self.saver:
             self.saver.raise_if_failed()
         with self.meter.waiting_for_data():
@@ -147,11 +164,12 @@ class _Run:
         if self.spec.model.class_name:  # It may have dropout, which should repeat itself, across a resume too.
             torch.manual_seed(hash((self.config.training.seed, step, dist.get_rank())))
         take = partial(self.train_step, step - self.start.schedule_start, batch)
-        if (layer_freq := self.config.metrics.layer_freq) and step % layer_freq == 0:
-            result, statistics = self.layers.measure(take)
-            self.recorder.layers(step, statistics())
-        else:
-            result = take()
+        with self.stragglers.timing(step, time.monotonic() - self.step_began):
+            if (layer_freq := self.config.metrics.layer_freq) and step % layer_freq == 0:
+                result, statistics = self.layers.measure(take)
+                self.recorder.layers(step, statistics())
+            else:
+                result = take()
         self.history.add(result, self.spec.tokens_per_step)
         self.health.remember(step, sequences, result.grad_norms)
         return result.lr
@@ -161,11 +179,13 @@ class _Run:
         # An extra line for the run's last step leaves the running mean alone, in case the run is made longer.
         history = self.history if ends_the_mean else copy.deepcopy(self.history)
         self.recorder.training(self.meter.report(step, lr, history, self.data.epochs()))
+        self.stragglers.compare()
         self._check_health(step)
 
     def validate(self, step: int) -> None:
         if not (held_out := self.held_out):
             return
+        heartbeat.enter(f"in the validation after step {step}", self.config.comm.init_timeout_seconds)
         with self._evaluating():
             found = figures(self.scorer, held_out, score_sets(self.scorer, held_out, self.waiting_room.each_of))
             self.recorder.validation(step, found, None if held_out.is_plain else self.history.totals.tokens)
@@ -175,10 +195,13 @@ class _Run:
         if not self.saver:
             return
         self._check_health(step)
+        heartbeat.enter(f"in the save of step {step}", self.config.comm.init_timeout_seconds)
+        seconds = self.meter.goodput.seconds(self.meter.training_seconds())
+        log.info(goodput_line(seconds["training"], seconds["wall"], self.meter.goodput.restarts))
         with self.meter.paused():
-            self.saver.save(step, asdict(self.history.totals), self.recorder.offsets(step))
-        if wait:
-            self.saver.wait()
+            self.saver.save(step, asdict(self.history.totals), self.recorder.offsets(step) | {"goodput": seconds})
+            if wait:
+                self.saver.wait()
 
     @contextmanager
     def _evaluating(self) -> Iterator[None]:
@@ -210,6 +233,7 @@ class _Run:
         else:
             return
         if self.saver:
+            heartbeat.enter(f"in a save, after step {step}", self.config.comm.init_timeout_seconds)
             self.saver.wait()
         raise UserError(f"By step {step}, {problem}")
 
@@ -225,7 +249,7 @@ def build_saver(job: Job, start: Start, state: TrainingState, data: TrainingData
     return Saver(config.checkpoint_folder, config.checkpoint, run, job.tokenizer, origin, state, data, hosts)
 
 
-def _meter(job: Job, device: torch.device) -> Meter:
+def _meter(job: Job, device: torch.device, goodput: Goodput) -> Meter:
     spec, config = job.spec, job.spec.config
     later_tokens = spec.clock.tokens_after(config.training.steps) - spec.clock.tokens_after(job.phase.last_step)
     return Meter(
@@ -234,4 +258,5 @@ def _meter(job: Job, device: torch.device) -> Meter:
         config.metrics.peak_tflops or devices.peak_tflops(devices.name(device)),
         spec.tokens_per_step / spec.layout.world_size,
         job.phase.last_step + later_tokens / spec.tokens_per_step,
+        goodput,
     )

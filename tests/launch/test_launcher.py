@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import shutil
+import socket
 import subprocess
 import sys
 import time
@@ -62,7 +63,7 @@ def test_a_hidden_rank_that_fails_or_dies_is_heard_once_by_two_jobs_at_a_time(ti
     assert raised.stderr.count("Traceback") == raised.stderr.count("ZeroDivisionError") == 1
     assert crashed.returncode == 137
     assert "last words" in crashed.stderr
-    assert "rank 1 of this node was killed by SIGKILL" in crashed.stderr
+    assert f"rank 1 on {socket.gethostname()} was killed by SIGKILL" in crashed.stderr
     assert "Traceback" not in crashed.stderr
 
 

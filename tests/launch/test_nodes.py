@@ -1,6 +1,7 @@
 """Jobs of two nodes, both on loopback: as real launchers, or as ranks that are each the first of a node."""
 
 import os
+import re
 import signal
 import subprocess
 import time
@@ -9,6 +10,7 @@ from functools import partial
 from unittest import mock
 
 import pytest
+from support.launchers import assert_no_stack, faulty_run, on_launchers
 from support.ranks import ROOT, TIMEOUT_SECONDS, flags, free_port, launch, on_ranks
 from support.runs import curve, is_last_rank, run, saving_run, steps_saved, write_tokens
 
@@ -19,66 +21,29 @@ from torchtitan_mini.model.transformer import Transformer
 from torchtitan_mini.step import TrainStep
 from torchtitan_mini.utils.errors import UserError
 
-FAULTY_OPTIMIZER = """
-import itertools, os, signal, time, torch
-
-def adam(groups):
-    optimizer, steps = torch.optim.AdamW(groups), itertools.count(1)
-    fault, _, at = os.environ.get("FAULT", "").partition("@")
-
-    def before_step(*_):
-        if str(next(steps)) == at:
-            if fault == "SIGSTOP":
-                os.kill(os.getpid(), signal.SIGSTOP)
-            else:
-                os.kill(os.getppid(), signal.Signals[fault])
-            time.sleep(1000 if fault == "SIGKILL" else 0.5)
-
-    optimizer.register_step_pre_hook(before_step)
-    return optimizer
-"""
-
 
 @pytest.fixture
 def job(tmp_path, monkeypatch):
-    """A node with FAULT=SIGNAL@N sends that to its launcher, or SIGSTOP to itself, in the Nth step of a start."""
-    (tmp_path / "faulty.py").write_text(FAULTY_OPTIMIZER)
-    monkeypatch.chdir(tmp_path)
-    return saving_run(tmp_path) | {"optimizer.name": "faulty:adam"}
-
-
-def on_launchers(settings, *nodes):
-    """Each node's exit status and output. `nodes` are their own variables."""
-    shared = os.environ | {"NNODES": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
-    shared |= {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo", "TMPDIR": os.getcwd()}
-    with ExitStack() as stack:
-        launchers = []
-        for number, own in enumerate(nodes):
-            command, environment = [ROOT / "run_llama_train.sh", *flags(settings)], shared | {"NODE_RANK": str(number)}
-            launchers.append(
-                subprocess.Popen(command, env=environment | own, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
-            )
-            stack.callback(launchers[-1].kill)
-        outputs = [launcher.communicate(timeout=TIMEOUT_SECONDS)[0].decode() for launcher in launchers]
-    for output in outputs:
-        assert "Traceback" not in output and "frame #" not in output, output
-    return [launcher.returncode for launcher in launchers], outputs
+    return faulty_run(tmp_path, monkeypatch)
 
 
 @pytest.mark.slow
 def test_after_a_killed_node_and_a_signal_to_one_node_the_run_ends_on_the_unbroken_curve(job, tmp_path):
     job |= {"training.steps": 12, "checkpoint.interval": 4}
-    statuses, outputs = on_launchers(job, {}, {"FAULT": "SIGKILL@6"})
+    statuses, outputs = on_launchers(job, {}, {"FAULTS": "kill-node@6"})
     assert statuses == [1, -signal.SIGKILL] and "Error: rank 0 lost contact" in outputs[0]
-    assert steps_saved(job) == [4]
+    assert "First failure: node 1 on" in outputs[0] and steps_saved(job) == [4]
+    assert_no_stack(outputs)
 
-    statuses, outputs = on_launchers(job | {"checkpoint.interval": 100}, {}, {"FAULT": "SIGUSR1@1"})
-    assert statuses == [128 + signal.SIGUSR1] * 2 and "Error" not in "".join(outputs)
+    stopping = job | {"checkpoint.interval": 100, "job.max_restarts": 3}
+    statuses, outputs = on_launchers(stopping, {}, {"FAULTS": "signal-node@5"})
+    assert statuses == [128 + signal.SIGUSR1] * 2 and not re.search("Error|Restart|(?i:warn)", "".join(outputs))
     assert steps_saved(job) == [4, curve(job, "step")[-1]]
+    assert_no_stack(outputs)
 
-    statuses, outputs = on_launchers(job, {}, {})
-    assert statuses == [0, 0] and "warn" not in "".join(outputs).lower()
+    # Launchers that run to the end are in test_restarts.py.
     unbroken = job | {"job.dump_folder": tmp_path / "unbroken"}
+    run(job, ranks=2)
     run(unbroken, ranks=2)
     assert curve(job) == curve(unbroken) and len(curve(job)) == 12
 
@@ -86,17 +51,18 @@ def test_after_a_killed_node_and_a_signal_to_one_node_the_run_ends_on_the_unbrok
 @pytest.mark.slow
 def test_a_rank_that_freezes_ends_the_job_on_its_own_node_too(job):
     job |= {"comm.train_timeout_seconds": 3, "checkpoint.enable": False}
-    statuses, outputs = on_launchers(job, {"FAULT": "SIGSTOP@2"}, {})
+    statuses, outputs = on_launchers(job, {"FAULTS": "freeze@2"}, {})
     assert statuses == [1, 1]
     assert "ranks of this one were killed" in outputs[0] and "Timed out waiting 3000ms" in outputs[1]
     assert all(output.count("Error") == output.count("comm.train_timeout_seconds") == 1 for output in outputs)
+    assert_no_stack(outputs)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("node", ["0", "1"])
-def test_a_node_that_stays_alone_says_so(job, node):
-    statuses, (output,) = on_launchers(job | {"comm.init_timeout_seconds": 1}, {"NODE_RANK": node})
-    assert statuses == [1] and "The 2 nodes did not meet" in output and len(output.splitlines()) == 2
+def test_a_node_that_stays_alone_says_so(job):
+    statuses, outputs = on_launchers(job | {"comm.init_timeout_seconds": 1}, {}, {"MASTER_PORT": free_port()})
+    assert statuses == [1, 1]
+    assert all("The 2 nodes did not meet" in output and len(output.splitlines()) == 2 for output in outputs)
 
 
 def test_a_later_node_does_not_train_alone_when_nnodes_is_forgotten(tiny_run, tmp_path):

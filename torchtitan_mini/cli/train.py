@@ -2,11 +2,13 @@
 
 import importlib
 import logging
+import math
 import os
 import sys
 from contextlib import suppress
 
 from torchtitan_mini.config.reference import exit_on_help
+from torchtitan_mini.utils.attempt import Attempt
 from torchtitan_mini.utils.console import shown_ranks
 from torchtitan_mini.utils.errors import UserError
 
@@ -15,12 +17,14 @@ log = logging.getLogger(__name__)
 
 def main(argv: list[str]) -> None:
     exit_on_help(argv)
+    Attempt.present().pass_on()
     _import_torch_quietly()
     from torchtitan_mini.checkpoint.manifest import Damaged
     from torchtitan_mini.job.fit import DoesNotFit
     from torchtitan_mini.job.preflight import preflight
     from torchtitan_mini.launch.lock import require_free_folders
-    from torchtitan_mini.launch.nodes import Nodes
+    from torchtitan_mini.launch.nodes import GONE_SECONDS, Nodes
+    from torchtitan_mini.launch.restarts import require_restartable
     from torchtitan_mini.utils import device as devices
 
     ranks, count = _number("NGPU", devices.gpu_count() or 1, least=1), _number("NNODES", 1, least=1)
@@ -38,11 +42,14 @@ def main(argv: list[str]) -> None:
             # Its refusal counts the activations too, and names a layout.
             choose_or_refuse(error.spec, devices.own_card(ranks))
         raise
+    config = job.spec.config
+    require_restartable(config, has_launcher=True)
     if nodes.own == 0:
-        require_free_folders(job.spec.config)
+        require_free_folders(config)
     if count > 1:
         # The ranks tokenize, after the meeting, so that a slow node is not taken for an absent one.
-        nodes.meet(job.spec.config.comm.init_timeout_seconds)
+        patience = max(config.comm.train_timeout_seconds, GONE_SECONDS) if config.job.max_restarts else math.inf
+        nodes.meet(config.comm.init_timeout_seconds, patience)
     elif not (note := job.finished_note()):
         job.prepare_data()
     elif job.checkpoint:
@@ -57,7 +64,7 @@ def main(argv: list[str]) -> None:
 
     for name, value in devices.process_environment(ranks).items():
         os.environ.setdefault(name, value)
-    sys.exit(launch(argv, ranks, nodes))
+    sys.exit(launch(argv, ranks, nodes, config))
 
 
 def _import_torch_quietly() -> None:

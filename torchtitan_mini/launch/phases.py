@@ -9,6 +9,7 @@ import os
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from typing import NoReturn
 
 from torchtitan_mini.utils.variables import STARTS_VARIABLE
 
@@ -23,7 +24,8 @@ def run_phases(run_one: Callable[[], int]) -> int:
     @atexit.register  # Before any library's handler, so that it runs after them all.
     def go_on() -> None:
         if status == NEXT_PHASE:
-            _start_again(environment, folder)
+            starts = int(environment.get(STARTS_VARIABLE, 0)) + 1
+            start_again(environment | {STARTS_VARIABLE: str(starts)}, folder)
 
     status = run_one()
     return status
@@ -34,12 +36,12 @@ def follows_a_phase() -> bool:
     return STARTS_VARIABLE in os.environ
 
 
-def _start_again(environment: dict[str, str], folder: str) -> None:
+def start_again(environment: dict[str, str], folder: str) -> NoReturn:
+    """This program, in this process."""
     sys.stdout.flush()
     sys.stderr.flush()
     for descriptor in map(int, os.listdir("/dev/fd")):
         with suppress(OSError):  # Those of C libraries would else stay open.
             os.set_inheritable(descriptor, descriptor <= 2)
     os.chdir(folder)
-    starts = int(environment.get(STARTS_VARIABLE, 0)) + 1
-    os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], environment | {STARTS_VARIABLE: str(starts)})
+    os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], environment)

@@ -1,5 +1,6 @@
 """One rank's process: what torchrun starts."""
 
+import json
 import logging
 import os
 import signal
@@ -12,15 +13,18 @@ from dataclasses import replace
 from pathlib import Path
 
 from torchtitan_mini.config.reference import exit_on_help
+from torchtitan_mini.launch.failures import Kind
 from torchtitan_mini.launch.phases import NEXT_PHASE, follows_a_phase, run_phases
+from torchtitan_mini.utils.attempt import Attempt
 from torchtitan_mini.utils.console import shown_ranks, start_logging
 from torchtitan_mini.utils.errors import UserError, lost_contact
+from torchtitan_mini.utils.heartbeat import heartbeat
+from torchtitan_mini.utils.variables import HEARTBEATS_VARIABLE, LAUNCHER_VARIABLE
 
 # By its full name, since torchrun starts this module as __main__.
 log = logging.getLogger("torchtitan_mini.launch.worker")
 
-LAUNCHER_VARIABLE = "TORCHTITAN_MINI_LAUNCHER_PID"
-FIRST_ERROR = "first-error.txt"
+FIRST_ERROR = "first-error.json"
 FLIGHT_RECORD_SECONDS = 5
 
 
@@ -29,11 +33,15 @@ def main(argv: list[str]) -> None:
     if "TORCHELASTIC_RUN_ID" in os.environ:
         launcher = int(os.environ.get(LAUNCHER_VARIABLE) or os.getppid())
         threading.Thread(target=_end_with, args=[launcher], daemon=True).start()
+    Attempt.present().pass_on()  # So that a later phase knows when the job began.
     try:
+        if folder := os.environ.get(HEARTBEATS_VARIABLE):
+            heartbeat.start(Path(folder), int(os.environ["RANK"]))
         start_logging(int(os.environ.get("LOCAL_RANK", 0)) in shown_ranks())
         status = run_phases(lambda: run(argv))
     except BaseException as error:
         _report(error)
+        heartbeat.fail()
         sys.stdout.flush()
         sys.stderr.flush()
         if lost_contact(error) and os.environ.get("TORCH_NCCL_DUMP_ON_TIMEOUT") == "1":
@@ -51,14 +59,17 @@ def run(argv: list[str]) -> int:
     from torchtitan_mini.job.start import valid_checkpoint
     from torchtitan_mini.launch.agreement import TOKENIZING_PATIENCE, describe_data, describe_setup, require_agreement
     from torchtitan_mini.launch.lock import hold_folders
+    from torchtitan_mini.launch.restarts import require_restartable
     from torchtitan_mini.parallel.mesh import process_group, record_collectives
     from torchtitan_mini.trainer import train
     from torchtitan_mini.utils import device as devices
     from torchtitan_mini.utils.hosts import HostGroup
 
     sizes = int(os.environ.get("WORLD_SIZE", 1)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    job = preflight(argv, *sizes)
+    with heartbeat.waiting():  # For downloads.
+        job = preflight(argv, *sizes)
     config = job.spec.config
+    require_restartable(config, has_launcher=LAUNCHER_VARIABLE in os.environ)
     with hold_folders(config) if os.environ.get("RANK", "0") == "0" else nullcontext():
         if config.debug.deterministic:
             devices.make_deterministic()
@@ -78,12 +89,13 @@ def run(argv: list[str]) -> int:
                 from torchtitan_mini.planner.auto import agree_on_checkpointing
 
                 job = replace(job, spec=agree_on_checkpointing(job.spec, hosts, sizes[1]))
-            job.data.catalog.listings = hosts.first(job.data.list_streams)
-            require_agreement(patient := HostGroup(TOKENIZING_PATIENCE), describe_data, job)
-            if job.recipe.config.phases and not follows_a_phase():
-                from torchtitan_mini.planner.phases import check_recipe
+            with heartbeat.waiting():  # For the hub, and for the processes that tokenize.
+                job.data.catalog.listings = hosts.first(job.data.list_streams)
+                require_agreement(patient := HostGroup(TOKENIZING_PATIENCE), describe_data, job)
+                if job.recipe.config.phases and not follows_a_phase():
+                    from torchtitan_mini.planner.phases import check_recipe
 
-                patient.first(lambda: check_recipe(job, devices.own_card(sizes[1])))
+                    patient.first(lambda: check_recipe(job, devices.own_card(sizes[1])))
             return train(job, device, hosts) or (NEXT_PHASE if job.later else 0)
 
 
@@ -92,8 +104,9 @@ def _report(error: BaseException) -> None:
     rank = os.environ.get("RANK", "0")
     if isinstance(error, KeyboardInterrupt):
         return
+    kind, reason = Kind.ERROR, f"{type(error).__name__}: {error}"
     if isinstance(error, UserError):
-        message = f"Error: {error}"
+        kind, reason, message = Kind.MISTAKE, str(error), f"Error: {error}"
     elif isinstance(error, OSError) and error.filename:
         message = f"Error: {error.filename}: {error.strerror}"
     elif type(error).__name__ == "OutOfMemoryError":
@@ -102,18 +115,20 @@ def _report(error: BaseException) -> None:
             f'to "auto" or "full", or shard over more GPUs. `torchtitan-mini plan` estimates what fits.\n{error}'
         )
     elif cause := lost_contact(error):
+        kind, reason = Kind.LOST_CONTACT, "it lost contact with another rank"
         message = (
             f"Error: rank {rank} lost contact with another rank. That one has died, or has kept it waiting longer than "
             f"comm.train_timeout_seconds (in the first step, comm.init_timeout_seconds): {cause}"
         )
     else:
         message = f"Rank {rank} failed:\n{''.join(traceback.format_exception(error))}"
+    report = {"rank": int(rank), "pid": os.getpid(), "time": time.time(), "kind": kind, "message": message}
     if own_file := os.environ.get("TORCHELASTIC_ERROR_FILE"):
         # That lies in this rank's folder, inside the folder of torchrun's present attempt.
         with suppress(OSError):
             try:
                 with open(Path(own_file).parents[1] / FIRST_ERROR, "x", encoding="utf-8") as file:
-                    file.write(message)
+                    json.dump(report | {"reason": reason.partition("\n")[0]}, file)
             except FileExistsError:
                 return
             if LAUNCHER_VARIABLE in os.environ:

@@ -5,7 +5,7 @@ from typing import Any
 
 from torchtitan_mini.utils.device import GIB, MemoryPeaks
 
-JSON_FIELDS = "step", "loss", "grad_norm", "lr", "tokens", "wps", "mfu"
+JSON_FIELDS = "step", "loss", "grad_norm", "lr", "tokens", "wps", "mfu", "goodput", "restarts"
 # A model's own metrics stand beside these, on the console and in the JSON object.
 TAKEN_NAMES = (*JSON_FIELDS, "memory", "memory_gib", "eta", "skipped", "epochs", "val_loss", "z_loss", "phase")
 
@@ -31,6 +31,9 @@ class Report:
     step_seconds: float
     data_seconds: float
     eta_seconds: float
+    goodput: float
+    """In percent."""
+    restarts: int
 
 
 def console_line(report: Report) -> str:
@@ -72,6 +75,8 @@ def scalars(report: Report) -> dict[str, float]:
         "time_metrics/end_to_end(s)": report.step_seconds,
         "time_metrics/data_loading(s)": report.data_seconds,
         "time_metrics/data_loading(%)": 100 * report.data_seconds / report.step_seconds,
+        "time_metrics/goodput(%)": report.goodput,
+        "restarts": report.restarts,
         "memory/max_active(GiB)": memory.active / GIB,
         "memory/max_active(%)": 100 * memory.active / report.total_memory,
         "memory/max_reserved(GiB)": memory.reserved / GIB,
@@ -86,6 +91,11 @@ def scalars(report: Report) -> dict[str, float]:
 def validation_line(step: int, figures: dict[str, float]) -> str:
     named = (f"  {name}: {value:.4f}" for name, value in figures.items() if name != "val_loss")
     return f"validate step: {step:2}  loss: {figures['val_loss']:7.4f}{''.join(named)}"
+
+
+def goodput_line(training: float, wall: float, restarts: int) -> str:
+    line = f"Goodput: {100 * training / wall:.1f}%, with {_duration(training)} of training in {_duration(wall)}"
+    return f"{line} and {restarts} restart{'s' * (restarts > 1)}" if restarts else line
 
 
 def _count(number: int) -> str:

@@ -3,13 +3,15 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
 from torchtitan_mini.metrics.formats import Report
+from torchtitan_mini.metrics.goodput import Goodput
 from torchtitan_mini.metrics.history import History
 from torchtitan_mini.utils import device as devices
+from torchtitan_mini.utils.attempt import Attempt
 
 
 @dataclass
@@ -21,14 +23,19 @@ class Meter:
     """In one step."""
     last_step: float
     """If all that is left were taken in steps of this size."""
+    goodput: Goodput = field(default_factory=lambda: Goodput(Attempt.present()))
 
     def __post_init__(self) -> None:
+        self._fetches, self._training_since = 0, 0.0
         self._restart()
 
     @contextmanager
     def waiting_for_data(self) -> Iterator[None]:
         """Wrap the one fetch of each step."""
         start = time.perf_counter()
+        self._fetches += 1
+        if self._fetches == 2:
+            self._training_since = start
         yield
         self._data_seconds += time.perf_counter() - start
         self._steps += 1
@@ -37,7 +44,13 @@ class Meter:
     def paused(self) -> Iterator[None]:
         start = time.perf_counter()
         yield
-        self._start += time.perf_counter() - start
+        seconds = time.perf_counter() - start
+        self._start += seconds
+        self._training_since += seconds
+
+    def training_seconds(self) -> float:
+        """Without the pauses, and without the first step, which compiles."""
+        return time.perf_counter() - self._training_since if self._fetches > 1 else 0.0
 
     def report(self, step: int, lr: float, history: History, epochs: dict[str, float]) -> Report:
         loss, max_loss = history.take_losses()  # Waits for the device, so it comes before the clock is read.
@@ -63,6 +76,8 @@ class Meter:
             step_seconds=step_seconds,
             data_seconds=self._data_seconds / self._steps,
             eta_seconds=step_seconds * (self.last_step - step),
+            goodput=self.goodput.percent(self.training_seconds()),
+            restarts=self.goodput.restarts,
         )
         self._restart()
         return report

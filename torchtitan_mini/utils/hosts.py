@@ -5,7 +5,7 @@ They talk along a tree. gloo's own collectives are rings, whose time grows with 
 
 import operator
 import pickle
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from datetime import timedelta
 from itertools import repeat
@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 
 from torchtitan_mini.utils.errors import UserError
+from torchtitan_mini.utils.heartbeat import heartbeat
 from torchtitan_mini.utils.links import Links
 
 T = TypeVar("T")
@@ -44,20 +45,20 @@ class HostGroup:
 
     def reduce(self, value: T, merge: Callable[[T, T], T]) -> T:
         """Rank 0 gets the ranks' values, merged into its own. The others get only some, and do not wait for it."""
-        for message in self._links.receive(self._children, self.patience):
+        for message in self._receive(self._children):
             value = merge(value, pickle.loads(message))
         if self._parent:
-            self._links.send(pickle.dumps(value), self._parent, self.patience)
+            self._send(pickle.dumps(value), self._parent)
         return value
 
     def decide(self, value: T, merge: Callable[[T, T], T], conclude: Callable[[T], R]) -> R:
         """Only rank 0 sees the merged values. All get what it concludes from them, or its error."""
         value = self.reduce(value, merge)
         if self._parent:
-            (answer,) = self._links.receive(self._parent, self.patience)
+            (answer,) = self._receive(self._parent)
         else:
             answer = pickle.dumps(_outcome(lambda: conclude(value)))
-        self._links.send(answer, self._children, self.patience)
+        self._send(answer, self._children)
         result: Any = pickle.loads(answer)
         if isinstance(result, Exception):
             raise result
@@ -87,6 +88,14 @@ class HostGroup:
     def first(self, task: Callable[[], T]) -> T:
         """Rank 0 does it once all have come, and all get the result."""
         return self.decide(0, max, lambda _: task())
+
+    def _send(self, message: bytes, peers: Sequence[int]) -> None:
+        with heartbeat.waiting():
+            self._links.send(message, peers, self.patience)
+
+    def _receive(self, peers: Sequence[int]) -> list[bytes]:
+        with heartbeat.waiting():
+            return self._links.receive(peers, self.patience)
 
 
 def _outcome(task: Callable[[], Any]) -> Any:

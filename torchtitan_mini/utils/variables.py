@@ -2,3 +2,9 @@
 
 STARTS_VARIABLE = "TORCHTITAN_MINI_PHASE_STARTS"
 """How often this rank has started again for another phase."""
+LAUNCHER_VARIABLE = "TORCHTITAN_MINI_LAUNCHER_PID"
+"""Set for the ranks of our own launcher."""
+HEARTBEATS_VARIABLE = "TORCHTITAN_MINI_HEARTBEATS"
+"""The folder in which the launcher watches its ranks, if it does."""
+ATTEMPT_VARIABLE = "TORCHTITAN_MINI_ATTEMPT"
+"""When the job began, and how it has failed since."""

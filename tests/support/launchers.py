@@ -1,0 +1,77 @@
+"""Real launchers on loopback, and faults that befall their ranks."""
+
+import os
+import signal
+import subprocess
+import time
+from contextlib import ExitStack
+
+from support.ranks import ROOT, TIMEOUT_SECONDS, flags, free_port
+from support.runs import saving_run
+
+FAULTY_OPTIMIZER = """
+import os, pathlib, signal, time, torch
+from torchtitan_mini.checkpoint.writing import Writer
+from torchtitan_mini.step import TrainStep
+
+FAULTS = {
+    "die": lambda: os.kill(os.getpid(), signal.SIGKILL),
+    "freeze": lambda: os.kill(os.getpid(), signal.SIGSTOP),
+    "raise": lambda: 1 / 0,
+    "kill-node": lambda: (os.kill(os.getppid(), signal.SIGKILL), time.sleep(1000)),
+    "signal-node": lambda: (os.kill(os.getppid(), signal.SIGUSR1), time.sleep(0.5)),
+    "stall-saves": lambda: setattr(Writer, "write", lambda *_: time.sleep(1000)),
+}
+
+def adam(groups):
+    take_step = TrainStep.__call__
+
+    def after_faults(self, step, batches):
+        for number, fault in enumerate(os.environ.get("FAULTS", "").split()):
+            name, at = fault.split("@")
+            done = pathlib.Path(f"fault-{os.environ['RANK']}-{number}-{fault}")
+            if int(at) == step and not done.exists():
+                done.touch()
+                FAULTS[name]()
+        return take_step(self, step, batches)
+
+    TrainStep.__call__ = after_faults
+    return torch.optim.AdamW(groups)
+"""
+
+
+def faulty_run(folder, monkeypatch):
+    """On a node with FAULTS="die@3 freeze@5", each of these befalls the rank once, as that step begins."""
+    (folder / "faulty.py").write_text(FAULTY_OPTIMIZER)
+    monkeypatch.chdir(folder)
+    return saving_run(folder) | {"optimizer.name": "faulty:adam"}
+
+
+def on_launchers(settings, *nodes, come_back=False):
+    """Each node's exit status and output. `nodes` are their own variables. One that is killed may `come_back`."""
+    shared = os.environ | {"NNODES": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    shared |= {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo", "TMPDIR": os.getcwd()}
+    deadline = time.monotonic() + TIMEOUT_SECONDS
+    with ExitStack() as stack:
+        logs = [stack.enter_context(open(f"node-{number}.log", "w+")) for number in range(len(nodes))]
+
+        def start(number):
+            command, environment = [ROOT / "run_llama_train.sh", *flags(settings)], {"NODE_RANK": str(number)}
+            log = logs[number]
+            launcher = subprocess.Popen(command, env=shared | environment | nodes[number], stdout=log, stderr=log)
+            stack.callback(launcher.kill)
+            return launcher
+
+        launchers = list(map(start, range(len(nodes))))
+        while None in (statuses := [launcher.poll() for launcher in launchers]):
+            assert time.monotonic() < deadline, "the launchers hang"
+            if come_back and -signal.SIGKILL in statuses:
+                launchers[number] = start(number := statuses.index(-signal.SIGKILL))
+            time.sleep(0.1)
+        outputs = [(log.seek(0), log.read())[1] for log in logs]
+    return statuses, outputs
+
+
+def assert_no_stack(outputs):
+    for output in outputs:
+        assert "Traceback" not in output and "frame #" not in output, output

@@ -1,0 +1,47 @@
+"""Whether a job that has failed starts again.
+
+torchrun's own restarts cannot tell a mistake from a fault, and keep a store that dies with the first node. So a
+launcher starts over as a new program in the same process, and meets the others anew.
+"""
+
+import os
+import sys
+
+from torchtitan_mini.config.schema import Config
+from torchtitan_mini.launch.failures import Failure, Kind
+from torchtitan_mini.launch.phases import start_again
+from torchtitan_mini.utils.attempt import Attempt
+from torchtitan_mini.utils.errors import UserError
+
+MOST_FAILURES_AT_ONE_PLACE = 3
+
+
+def require_restartable(config: Config, has_launcher: bool) -> None:
+    """Not among the config's own checks, so that `plan` and `check` take a file that is meant for a cluster."""
+    if not config.job.max_restarts:
+        return
+    if not config.checkpoint.enable:
+        raise UserError("job.max_restarts: needs checkpoint.enable, or each restart would begin the run anew")
+    if not has_launcher:
+        raise UserError(
+            "job.max_restarts: nothing would restart these ranks. Start the job with run_llama_train.sh or "
+            "`torchtitan-mini train`, or set the key to 0"
+        )
+    if sys.platform != "linux":
+        raise UserError("job.max_restarts: needs Linux, whose clocks tell a thread that hangs from one that works")
+
+
+def restart_after(failure: Failure, max_restarts: int) -> None:
+    """Returns only if the job is to end. All nodes have the same failure and attempt, and so decide alike."""
+    following = Attempt.present().after_failure(failure.place)
+    if failure.kind == Kind.MISTAKE:
+        reason = "a restart would not mend that"
+    elif following.failures_there >= MOST_FAILURES_AT_ONE_PLACE:
+        reason = f"it has failed {failure.place} {following.failures_there} times in a row"
+    elif following.restarts > max_restarts:
+        reason = f"job.max_restarts is {max_restarts}, and that is used up"
+    else:
+        print(f"Restart {following.restarts} of at most {max_restarts}, from the newest checkpoint", file=sys.stderr)
+        following.pass_on()
+        start_again(dict(os.environ), os.getcwd())
+    print(f"The job is not restarted: {reason}", file=sys.stderr)
