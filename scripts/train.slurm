@@ -17,8 +17,8 @@ read -ra launcher <<<"${LAUNCHER:-./run_llama_train.sh}"
 MASTER_ADDR=$(hostname)
 export MASTER_ADDR NNODES=$SLURM_JOB_NUM_NODES
 
-# --wait ends the other nodes when one has failed before they met. Checkpoints are always on, since a run without them
-# would start afresh for ever.
+# --wait ends the other nodes when one launcher has ended, which a restart under job.max_restarts does not make it do.
+# Checkpoints are always on, since a run without them would start afresh for ever.
 status=0
 srun --wait=120 --cpu-bind=none bash -c 'NODE_RANK=$SLURM_NODEID exec "$@"' node \
     "${launcher[@]}" "$@" --checkpoint.enable || status=$?

@@ -17,6 +17,8 @@ from support.runs import curve, is_last_rank, run, saving_run, steps_saved, writ
 from torchtitan_mini.checkpoint import writing
 from torchtitan_mini.data.cache import TokenizedText
 from torchtitan_mini.launch import worker
+from torchtitan_mini.launch.failures import Failure, Kind
+from torchtitan_mini.launch.nodes import Nodes
 from torchtitan_mini.model.transformer import Transformer
 from torchtitan_mini.step import TrainStep
 from torchtitan_mini.utils.errors import UserError
@@ -38,7 +40,7 @@ def test_after_a_killed_node_and_a_signal_to_one_node_the_run_ends_on_the_unbrok
     stopping = job | {"checkpoint.interval": 100, "job.max_restarts": 3}
     statuses, outputs = on_launchers(stopping, {}, {"FAULTS": "signal-node@5"})
     assert statuses == [128 + signal.SIGUSR1] * 2 and not re.search("Error|Restart|(?i:warn)", "".join(outputs))
-    assert steps_saved(job) == [4, curve(job, "step")[-1]]
+    assert steps_saved(job) == [4, curve(job, "step")[-1]] and "Stopped by SIGUSR1" in outputs[0]
     assert_no_stack(outputs)
 
     # Launchers that run to the end are in test_restarts.py.
@@ -63,6 +65,43 @@ def test_a_node_that_stays_alone_says_so(job):
     statuses, outputs = on_launchers(job | {"comm.init_timeout_seconds": 1}, {}, {"MASTER_PORT": free_port()})
     assert statuses == [1, 1]
     assert all("The 2 nodes did not meet" in output and len(output.splitlines()) == 2 for output in outputs)
+
+
+def meet_as(numbers, port, count):
+    nodes = Nodes(count, numbers[int(os.environ["RANK"])], "127.0.0.1", int(port))
+    nodes.meet(TIMEOUT_SECONDS, patience=3)
+    return nodes
+
+
+def test_two_nodes_of_one_number_are_refused():
+    with pytest.raises(UserError, match=r"NODE_RANK: another node at .* is number 1 too"):
+        on_ranks(3, meet_as, [0, 1, 1], free_port(), 3)
+
+
+def cause_when_one_falls_silent(port, silent, folder):
+    """As when it loses power: its sockets stay open. It wakes once the others have done."""
+    with mock.patch("torchtitan_mini.launch.nodes.GONE_SECONDS", 3):
+        nodes = meet_as([0, 1, 2], port, 3)
+        (folder / f"met-{nodes.own}").write_text(str(os.getpid()))
+        if nodes.own == silent:
+            while len(list(folder.glob("met-*"))) < 3:
+                time.sleep(0.1)
+            os.kill(os.getpid(), signal.SIGSTOP)
+            return None
+        while not nodes.has_failed():
+            time.sleep(0.1)
+        cause = nodes.agree_on_cause(Failure(Kind.LOST_CONTACT, 0, "it lost contact"))
+        (folder / f"done-{nodes.own}").touch()
+        if len(list(folder.glob("done-*"))) == 2:
+            os.kill(int((folder / f"met-{silent}").read_text()), signal.SIGCONT)
+        return cause.what.partition(" on ")[0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("silent", [0, 2])
+def test_the_other_nodes_agree_on_one_that_falls_silent(tmp_path, silent):
+    causes = on_ranks(3, cause_when_one_falls_silent, free_port(), silent, tmp_path)
+    assert causes == [None if node == silent else f"node {silent}" for node in range(3)]
 
 
 def test_a_later_node_does_not_train_alone_when_nnodes_is_forgotten(tiny_run, tmp_path):

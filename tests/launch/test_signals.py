@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 import sys
 import time
 from contextlib import contextmanager, suppress
@@ -62,17 +63,32 @@ def training(settings, command=LAUNCHER, ranks=2):
                 process.kill()
 
 
-@pytest.mark.parametrize(
-    "number", [signal.SIGTERM, *(pytest.param(s, marks=pytest.mark.slow) for s in (signal.SIGUSR1, signal.SIGINT))]
-)
+# SIGUSR1 is in test_nodes.py.
+@pytest.mark.parametrize("number", [signal.SIGTERM, pytest.param(signal.SIGINT, marks=pytest.mark.slow)])
 def test_a_signal_to_the_launcher_saves_and_leaves_no_process(tmp_path, number):
-    settings = saving_run(tmp_path) | ENDLESS | {"checkpoint.async_mode": "async"}
+    settings = saving_run(tmp_path) | ENDLESS | {"checkpoint.async_mode": "async", "job.max_restarts": 1}
     with training(settings) as (launcher, workers, output):
         launcher.send_signal(number)
         assert launcher.wait(300) == 128 + number, output()
         assert len(workers) == 2 and not any(map(is_alive, workers))
     assert steps_saved(settings) == curve(settings, "step")[-1:]
-    assert f"Stopped by {number.name}" in output() and "Traceback" not in output()
+    assert f"Stopped by {number.name}" in output() and "Traceback" not in output() and "Restart" not in output()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["launcher", "rank"])
+def test_a_signal_before_the_first_step_ends_the_job_without_a_restart(tmp_path, target):
+    command = [*LAUNCHER, *flags(saving_run(tmp_path) | ENDLESS | {"job.max_restarts": 1})]
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "TMPDIR": str(tmp_path)}
+    launcher = psutil.Popen(command, cwd=ROOT, env=environment, stderr=subprocess.PIPE, text=True)
+    try:
+        # The rank's heartbeat.
+        wait_until(lambda: any(file.is_file() for file in tmp_path.glob("torchtitan-mini-*/*")))
+        (launcher if target == "launcher" else launcher.children()[0]).terminate()
+        assert (launcher.communicate(timeout=300)[1], launcher.returncode) == ("", 128 + signal.SIGTERM)
+    finally:
+        with suppress(psutil.NoSuchProcess):
+            launcher.kill()
 
 
 def test_a_signal_to_one_rank_stops_all_after_the_same_step(tmp_path):

@@ -7,8 +7,10 @@ import torch
 
 from torchtitan_mini.metrics import meter
 from torchtitan_mini.metrics.formats import scalars
+from torchtitan_mini.metrics.goodput import Goodput
 from torchtitan_mini.metrics.history import History
 from torchtitan_mini.step import StepResult
+from torchtitan_mini.utils.attempt import Attempt
 
 
 def add_step(history, loss, targets=8):
@@ -38,3 +40,31 @@ def test_speed_counts_the_wait_for_data_and_no_pause(monkeypatch):
     logged = scalars(clock.report(2, 0, history, {}))
     times = [logged[f"time_metrics/{name}"] for name in ("end_to_end(s)", "data_loading(s)", "data_loading(%)")]
     assert [logged["wps"], *times] == pytest.approx([8, 4, 1, 25])
+
+
+def test_goodput_counts_only_kept_steps_and_all_time_but_that_between_jobs(monkeypatch):
+    now = 1000.0
+    monkeypatch.setattr(meter.time, "perf_counter", lambda: now)
+    monkeypatch.setattr(meter.time, "time", lambda: now)
+
+    def start_and_save(attempt, saved):
+        """30 s to start, 20 s for the first step, 10 s for each of 4 more, and a validation of 10 s."""
+        nonlocal now
+        now += 30
+        clock = meter.Meter(torch.device("cpu"), 1, None, 32, 9, Goodput(attempt, saved))
+        for seconds in (20, 10, 10, 10, 10):
+            with clock.waiting_for_data():
+                now += seconds
+        with clock.paused():
+            now += 10
+        logged = scalars(clock.report(5, 0, History(), {}))
+        return clock.goodput.seconds(clock.training_seconds()), logged["time_metrics/goodput(%)"]
+
+    attempt = Attempt(began=now)
+    saved, percent = start_and_save(attempt, None)
+    assert percent == 100 * 40 / 100
+    now += 200  # Steps that a failure undoes.
+    saved, percent = start_and_save(attempt.after_failure(""), saved)
+    assert percent == 100 * 80 / 400
+    now += 5000  # In a queue.
+    assert start_and_save(Attempt(began=now), saved)[1] == 100 * 120 / 500
