@@ -184,7 +184,7 @@ class Nodes:
 
 
 def _append(store: TCPStore, key: str, value: object) -> None:
-    store.append(key, json.dumps(value) + "\n")
+    store.append(key, json.dumps(value) + "\n")  # type: ignore[attr-defined]
 
 
 def _lines(store: TCPStore, key: str) -> list[Any]:
