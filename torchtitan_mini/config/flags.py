@@ -7,7 +7,7 @@ from typing import Any
 import tomli
 
 from torchtitan_mini.config.aliases import ALIASES, Alias
-from torchtitan_mini.config.keys import all_keys
+from torchtitan_mini.config.keys import FREE_FORM, all_keys
 
 
 def parse_flags(argv: list[str], problems: list[str]) -> dict[str, Any]:
@@ -28,12 +28,16 @@ def parse_flags(argv: list[str], problems: list[str]) -> dict[str, Any]:
         types = _types_of(name)
         if negated != name and bool in _types_of(negated) and not words:
             values[negated] = False
+        elif words == ["None"] and NoneType in types:
+            values[name] = None
         elif list in types or (object in types and len(words) > 1):
-            values[name] = _parse_list(" ".join(words))
+            values[name] = _parse_list(" ".join(words), name)
         elif len(words) == 1:
             values[name] = _parse_value(words[0], types)
-        elif not types or (not words and bool in types):
+        elif not words and (bool in types or not types):
             values[name] = True
+        elif not types and not name.startswith(FREE_FORM):
+            values[name] = words  # For the schema to call unknown.
         else:
             problems.append(f"{name}: takes one value, but got {len(words)}")
     return values
@@ -50,8 +54,6 @@ def _types_of(name: str) -> frozenset[type]:
 
 
 def _parse_value(text: str, types: frozenset[type]) -> Any:
-    if text == "None" and NoneType in types:
-        return None
     if str in types:
         return text
     if text.lower() in ("true", "false"):
@@ -62,5 +64,8 @@ def _parse_value(text: str, types: frozenset[type]) -> Any:
     return text
 
 
-def _parse_list(text: str) -> Any:
-    return _parse_value(text, frozenset()) if text.startswith("[") else text.replace(",", " ").split()
+def _parse_list(text: str, name: str) -> Any:
+    if text.startswith("["):
+        return _parse_value(text, frozenset())
+    items, key = text.replace(",", " ").split(), all_keys().get(name)
+    return [_parse_value(item, key.item_types) for item in items] if key and int in key.item_types else items

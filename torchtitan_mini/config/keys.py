@@ -7,7 +7,11 @@ from functools import cache
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
-from torchtitan_mini.config.schema import Config, Section
+from torchtitan_mini.config.schema import Config
+from torchtitan_mini.config.section import Section
+
+# Under these, any name is a key, with a value of any type.
+FREE_FORM = ("optimizer.kwargs.", "model.kwargs.")
 
 
 @dataclass(frozen=True)
@@ -16,6 +20,8 @@ class Key:
     meaning: str
     types: frozenset[type]
     choices: tuple[str, ...] = ()
+    item_types: frozenset[type] = frozenset()
+    """Of a list."""
 
 
 @cache
@@ -54,7 +60,8 @@ def _walk(section: type[Section], prefix: str) -> Iterator[tuple[str, Key]]:
             yield from _walk(type(field.default), f"{prefix}{name}.")
         else:
             choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
-            yield prefix + name, Key(field.default, field.description or "", _types(field.annotation), choices)
+            types, item_types = _types(field.annotation), _item_types(field.annotation)
+            yield prefix + name, Key(field.default, field.description or "", types, choices, item_types)
 
 
 def _types(annotation: Any) -> frozenset[type]:
@@ -66,3 +73,8 @@ def _types(annotation: Any) -> frozenset[type]:
     if origin is Literal:
         return frozenset(map(type, arguments))
     return frozenset([origin or annotation or NoneType])
+
+
+def _item_types(annotation: Any) -> frozenset[type]:
+    arguments = get_args(annotation)
+    return _types(arguments[0]) if get_origin(annotation) is list else frozenset().union(*map(_item_types, arguments))

@@ -13,9 +13,10 @@ from pydantic_core import ErrorDetails
 
 from torchtitan_mini.config.aliases import ALIASES, foreign_notes, foreign_problems, own_values, translate
 from torchtitan_mini.config.flags import parse_flags
-from torchtitan_mini.config.keys import all_keys, nearest
+from torchtitan_mini.config.keys import FREE_FORM, all_keys, nearest
 from torchtitan_mini.config.phases import FIXED_KEYS, MOST_PHASES, Phase, in_phase
-from torchtitan_mini.config.schema import Config, ParamGroup, Section, WeightedSource
+from torchtitan_mini.config.schema import Config, ParamGroup, WeightedSource
+from torchtitan_mini.config.section import Section
 from torchtitan_mini.config.validation import Task, ValidationSet
 from torchtitan_mini.utils.errors import UserError, refuse
 from torchtitan_mini.utils.paths import user_path
@@ -24,7 +25,6 @@ MAX_FILE_BYTES = 2**20
 MAX_NESTING = 16
 MAX_TEXT_CHARS = 2**16
 PROBLEMS_TO_NAME = 30
-FREE_FORM = ("optimizer.kwargs.", "model.kwargs.")
 TABLE_LISTS: dict[str, type[Section]] = {
     "optimizer.param_groups": ParamGroup,
     "training.sources": WeightedSource,
