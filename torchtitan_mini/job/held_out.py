@@ -1,14 +1,17 @@
 """What a config's [validation] asks for: its sets, the holdouts and the tasks."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from torchtitan_mini import data
-from torchtitan_mini.config.schema import Config, Source, ValidationConfig
+from torchtitan_mini.config.phases import in_phase
+from torchtitan_mini.config.schema import Config, Source
+from torchtitan_mini.config.validation import ValidationConfig
 from torchtitan_mini.data.corpus import Corpus
 from torchtitan_mini.data.sources import has_own_columns, is_stream, training_sections
+from torchtitan_mini.data.stream import Stream
 from torchtitan_mini.data.tasks import TaskData, task_file_problem
 from torchtitan_mini.utils.errors import UserError, prefixed
 
@@ -45,11 +48,8 @@ class HeldOut:
 
 def validation_source(config: Config) -> Source:
     written = config.validation.model_dump(include=set(Source.model_fields), exclude_none=True)
-    return _with_text_column(Source(**written), config, is_written="text_column" in written)
-
-
-def _with_text_column(source: Source, config: Config, is_written: bool) -> Source:
-    inherits = not is_written and has_own_columns(source)
+    source = Source(**written)
+    inherits = "text_column" not in written and has_own_columns(source)
     return source.model_copy(update={"text_column": config.training.text_column}) if inherits else source
 
 
@@ -140,18 +140,40 @@ def open_tasks(config: Config, catalog: data.Catalog) -> dict[str, TaskData]:
 
 def warn_of_overlaps(held_out: HeldOut, training: data.TrainingData) -> None:
     for name, held in held_out.sets.items():
-        for index, trained in training.sources.items():
-            is_same = bool(set(held.source.identities) & set(getattr(trained, "whole_identities", trained.identities)))
-            if isinstance(held.source, Corpus) and isinstance(trained, Corpus):
-                is_same |= held.source.shares_files_with(trained)
-            # Only sources of the same tokens are cut at the same place.
-            if is_same and held.is_holdout and held.source.identities != trained.identities:
-                log.warning(
-                    f"The validation set {name} may be trained on, in {training.names[index]}, which shares a file "
-                    "with its source. Give each file to one source only"
-                )
-            elif is_same and not held.is_holdout:
-                log.warning(
-                    f"The validation set {name} is also trained on, in {training.names[index]}, so its loss will "
-                    "flatter the model. validation.holdout sets a part of a training source aside"
-                )
+        for index, source_name in training.names.items():
+            if note := _overlap(name, held, source_name, training.sources[index]):
+                log.warning(note)
+
+
+def later_overlaps(phases: Iterable[tuple[str, data.TrainingData, HeldOut | None]]) -> Iterator[str]:
+    """Of each phase after the first, the sets that it or an earlier phase trains on. The first warns of its own."""
+    trained: dict[str, tuple[str, str, Corpus | Stream]] = {}
+    compared: set[tuple[str, str, str]] = set()
+    for number, (phase, training, held_out) in enumerate(phases):
+        for index, source_name in training.names.items():
+            trained.setdefault(training.sources[index].identities[0], (phase, source_name, training.sources[index]))
+        for name, held in held_out.sets.items() if held_out else []:
+            for identity, (first_phase, source_name, source) in trained.items():
+                pair = name, held.source.identities[0], identity
+                if number and pair not in compared and (note := _overlap(name, held, source_name, source)):
+                    yield in_phase(first_phase) + note
+                compared.add(pair)
+
+
+def _overlap(name: str, held: data.ValidationData, source_name: str, trained: Corpus | Stream) -> str | None:
+    whole_identities = trained.whole_identities if isinstance(trained, Corpus) else trained.identities
+    is_shared = not set(held.source.identities).isdisjoint(whole_identities) or (
+        isinstance(held.source, Corpus) and isinstance(trained, Corpus) and held.source.shares_files_with(trained)
+    )
+    if is_shared and not held.is_holdout:
+        return (
+            f"The validation set {name} is also trained on, in {source_name}, so its loss will flatter the model. "
+            "validation.holdout sets a part of a training source aside"
+        )
+    # Only sources of the same tokens are cut at the same place.
+    if is_shared and held.source.identities != trained.identities:
+        return (
+            f"The validation set {name} may be trained on, in {source_name}, which shares a file with its source. "
+            "Give each file to one source only"
+        )
+    return None
