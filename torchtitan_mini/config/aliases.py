@@ -1,13 +1,11 @@
 """Every key of torchtitan's TOML files, from early 2024 to 0.2.2, that is not one of ours, in files and flags alike."""
 
-import json
 import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, get_args
+from typing import Any
 
-from torchtitan_mini.config.parallelism import PipelineSchedule
 from torchtitan_mini.config.schema import Config
 
 
@@ -37,14 +35,16 @@ def _idle(section: str, keys: str, reason: str) -> dict[str, Idle]:
     return {f"{section}.{key}": Idle(reason) for key in keys.split()}
 
 
-SCHEDULE = "parallelism.pipeline_parallel_schedule"
 INVERTED = {True: False, False: True}
 FLOAT8_KEYS = "enable_fsdp_float8_all_gather precompute_float8_dynamic_scale_for_fsdp recipe_name filter_fqns emulate"
 FLOAT8_SWITCH: dict[Any, Any] = {True: ["float8"], False: []}
 MX_KEYS = "use_fp8_dim1_cast_triton_kernel mxfp8_dim1_cast_kernel_choice recipe_name filter_fqns"
 LOADER_KEYS = "num_workers persistent_workers pin_memory prefetch_factor"
 BALANCED = "stages are balanced by cost, unless parallelism.module_fqns_per_model_part gives them"
-NO_QUANTIZING = "there are no MX layers"
+BY_SIZE = "pipeline_parallel_microbatch_size gives their number"
+PLAIN_EXPERTS = "experts are never quantized"
+NO_TORCHFT = "there is no fault tolerance"
+NO_MX = "there are no MX layers"
 ALWAYS_WHOLE = "every checkpoint is whole and in float32, and `torchtitan-mini export` writes the weights alone"
 
 ALIASES: dict[str, Alias | Idle | Lacking] = {
@@ -149,7 +149,7 @@ ALIASES: dict[str, Alias | Idle | Lacking] = {
     ),
     **_idle("experimental", "pipeline_parallel_split_points pipeline_parallel_split_mode", BALANCED),
     **_idle("parallelism", "pipeline_parallel_split_points", BALANCED),
-    **_idle("experimental", "pipeline_parallel_microbatches", "pipeline_parallel_microbatch_size gives their number"),
+    **_idle("experimental", "pipeline_parallel_microbatches", BY_SIZE),
     **_idle(
         "parallelism",
         "context_parallel_rotate_method context_parallel_load_balancer",
@@ -161,23 +161,23 @@ ALIASES: dict[str, Alias | Idle | Lacking] = {
         "expert_parallel_comm_backend pipeline_parallel_expert_parallel_overlap",
         "tokens reach their experts by a plain all-to-all",
     ),
-    **_idle("quantize.grouped_mm", "float8.fqns mx.recipe_name mx.fqns", "experts are never quantized"),
+    **_idle("quantize.grouped_mm", "float8.fqns mx.recipe_name mx.fqns", PLAIN_EXPERTS),
     **_idle("model", "print_after_conversion", "the log counts the float8 layers"),
     **_idle("float8", "force_recompute_fp8_weight_in_bwd", "torchao no longer reads it"),
-    **_idle("mx", f"{MX_KEYS} moe_fqns_prototype", NO_QUANTIZING),
-    **_idle("quantize.dense.mx", MX_KEYS, NO_QUANTIZING),
-    **_idle("quantize.moe", "float8.fqns mx.recipe_name mx.fqns", "experts are never quantized"),
-    **_idle("float8", "moe_fqns moe_fqns_prototype", "experts are never quantized"),
-    **_idle("parallelism", "pipeline_parallel_microbatches", "pipeline_parallel_microbatch_size gives their number"),
-    **_idle("experimental", "ft_replica_id ft_group_size ft_min_replica_size", "there is no fault tolerance"),
-    **_idle("quantize.linear.mx", "mxfp8_dim1_cast_kernel_choice recipe_name filter_fqns", NO_QUANTIZING),
+    **_idle("mx", f"{MX_KEYS} moe_fqns_prototype", NO_MX),
+    **_idle("quantize.dense.mx", MX_KEYS, NO_MX),
+    **_idle("quantize.moe", "float8.fqns mx.recipe_name mx.fqns", PLAIN_EXPERTS),
+    **_idle("float8", "moe_fqns moe_fqns_prototype", PLAIN_EXPERTS),
+    **_idle("parallelism", "pipeline_parallel_microbatches", BY_SIZE),
+    **_idle("experimental", "ft_replica_id ft_group_size ft_min_replica_size", NO_TORCHFT),
+    **_idle("quantize.linear.mx", "mxfp8_dim1_cast_kernel_choice recipe_name filter_fqns", NO_MX),
     **_idle("memory_estimation", "disable_fake_mode", "a run makes no memory estimate"),
-    **_idle("checkpoint", "enable_ft_dataloader_checkpoints", "there is no fault tolerance"),
+    **_idle("checkpoint", "enable_ft_dataloader_checkpoints", NO_TORCHFT),
     **_idle(
         "fault_tolerance",
         "replica_id group_size min_replica_size semi_sync_method sync_steps should_quantize fragment_sync_delay "
         "fragment_update_alpha process_group process_group_timeout_ms",
-        "there is no fault tolerance",
+        NO_TORCHFT,
     ),
 }
 
@@ -198,72 +198,6 @@ RENAMED = {
     "model.norm_type": {"compiled_rmsnorm": "rmsnorm"},
     "model.converters": {"quantize.dense.float8": "quantize.linear.float8"},
 }
-
-
-def translate(written: dict[str, Any], problems: list[str]) -> tuple[dict[str, Any], dict[str, str]]:
-    """One file's or one command line's values, under one name each, and how each name was spelt."""
-    values: dict[str, Any] = {}
-    spellings: dict[str, str] = {}
-    for name, value in written.items():
-        alias = entry if isinstance(entry := ALIASES.get(name), Alias) else Alias(name)
-        if alias.values and not (isinstance(value, bool | str) and value in alias.values):
-            problems.append(f"{name}: should be {' or '.join(map(json.dumps, alias.values))}, not {value!r}")
-            continue
-        value = alias.values[value] if alias.values else value
-        if alias.key in values and values[alias.key] != value:
-            problems.append(f"{name}: disagrees with {spellings[alias.key]}, which is the same setting. Keep one")
-        values[alias.key], spellings[alias.key] = value, name
-    if "training.checkpoint_folder" in written:  # It was the switch too.
-        values.setdefault("checkpoint.enable", bool(values["checkpoint.folder"]))
-    # Until Llama 3, Llama 2 had no number. Only an old key shows that this is meant, and not a slip.
-    if written.get("model.name") == "llama" and "training.data_parallel_degree" in written:
-        values["model.name"] = "llama2"
-    return values, spellings
-
-
-def own_values(values: dict[str, Any]) -> dict[str, Any]:
-    """Of the merged values, those for our schema."""
-    own = {key: value for key, value in values.items() if key not in ALIASES and (key, value) not in UNSET.items()}
-    if values.get("checkpoint.initial_load_in_hf") is True and "model.tokenizer_path" in own:
-        own.setdefault("checkpoint.initial_load_path", own["model.tokenizer_path"])
-    for key in COMMA_SEPARATED:
-        if isinstance(own.get(key), str):
-            own[key] = [item.strip() for item in own[key].split(",") if item.strip()]
-    for key in RENAMED.keys() & own.keys():
-        own[key] = _renamed(own[key], RENAMED[key])
-    if isinstance(schedule := own.get(SCHEDULE), str):  # Such as 1f1b or interleaved_1f1b.
-        names = {name.lower(): name for name in get_args(PipelineSchedule)}
-        own[SCHEDULE] = names.get(schedule.lower().replace("_", ""), schedule)
-    return own
-
-
-def _renamed(value: Any, names: dict[str, str]) -> Any:
-    if isinstance(value, list):
-        return [_renamed(each, names) for each in value]
-    return names.get(value, value) if isinstance(value, str) else value
-
-
-def foreign_problems(values: dict[str, Any], spellings: dict[str, str], config: Config) -> Iterator[str]:
-    for key, value in values.items():
-        if isinstance(entry := ALIASES.get(key), Lacking) and value != entry.off:
-            yield f"{spellings[key]}: this version does not support {entry.feature}. Leave the key out"
-    if values.get("checkpoint.initial_load_in_hf") and not config.checkpoint.initial_load_path:
-        yield "checkpoint.initial_load_in_hf: needs checkpoint.initial_load_path"
-    # The batch matters only where it decides how much is read.
-    for name in ["seq_len", *["local_batch_size"] * (config.validation.steps != -1)] * config.validation.enable:
-        if values.get(f"validation.{name}", ours := getattr(config.training, name)) != ours:
-            yield f"validation.{name}: this version validates with training.{name}, which is {ours}. Leave the key out"
-
-
-def foreign_notes(values: dict[str, Any], spellings: dict[str, str]) -> list[str]:
-    keys_of_reason: dict[str, list[str]] = {}
-    # Without a path of its own, this key has made the tokenizer's folder the first weights.
-    gives_weights = values.get("checkpoint.initial_load_in_hf") and not values.get("checkpoint.initial_load_path")
-    for key in values:
-        if (entry := ALIASES.get(key)) and not (key == "checkpoint.initial_load_in_hf" and gives_weights):
-            reason = entry.reason if isinstance(entry, Idle) else "this version has only that value"
-            keys_of_reason.setdefault(reason, []).append(spellings[key])
-    return [f"No effect, as {reason}: {', '.join(keys)}" for reason, keys in keys_of_reason.items()]
 
 
 def checkout_tokenizer_problems(path: str, published: str) -> list[str]:

@@ -11,12 +11,13 @@ import tomli_w
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from torchtitan_mini.config.aliases import ALIASES, foreign_notes, foreign_problems, own_values, translate
+from torchtitan_mini.config.aliases import ALIASES
 from torchtitan_mini.config.flags import parse_flags
 from torchtitan_mini.config.keys import FREE_FORM, all_keys, nearest
 from torchtitan_mini.config.phases import FIXED_KEYS, MOST_PHASES, Phase, in_phase
 from torchtitan_mini.config.schema import Config, ParamGroup, WeightedSource
 from torchtitan_mini.config.section import Section
+from torchtitan_mini.config.translation import foreign_notes, foreign_problems, own_values, translate
 from torchtitan_mini.config.validation import Task, ValidationSet
 from torchtitan_mini.utils.errors import UserError, refuse
 from torchtitan_mini.utils.paths import user_path

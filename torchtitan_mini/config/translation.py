@@ -1,0 +1,77 @@
+"""From torchtitan's keys and values, as aliases.py lists them, to ours. What has no place is refused or logged."""
+
+import json
+from collections.abc import Iterator
+from typing import Any, get_args
+
+from torchtitan_mini.config.aliases import ALIASES, COMMA_SEPARATED, RENAMED, UNSET, Alias, Idle, Lacking
+from torchtitan_mini.config.parallelism import PipelineSchedule
+from torchtitan_mini.config.schema import Config
+
+SCHEDULE = "parallelism.pipeline_parallel_schedule"
+
+
+def translate(written: dict[str, Any], problems: list[str]) -> tuple[dict[str, Any], dict[str, str]]:
+    """One file's or one command line's values, under one name each, and how each name was spelt."""
+    values: dict[str, Any] = {}
+    spellings: dict[str, str] = {}
+    for name, value in written.items():
+        alias = entry if isinstance(entry := ALIASES.get(name), Alias) else Alias(name)
+        if alias.values and not (isinstance(value, bool | str) and value in alias.values):
+            problems.append(f"{name}: should be {' or '.join(map(json.dumps, alias.values))}, not {value!r}")
+            continue
+        value = alias.values[value] if alias.values else value
+        if alias.key in values and values[alias.key] != value:
+            problems.append(f"{name}: disagrees with {spellings[alias.key]}, which is the same setting. Keep one")
+        values[alias.key], spellings[alias.key] = value, name
+    if "training.checkpoint_folder" in written:  # It was the switch too.
+        values.setdefault("checkpoint.enable", bool(values["checkpoint.folder"]))
+    # Until Llama 3, Llama 2 had no number. Only an old key shows that this is meant, and not a slip.
+    if written.get("model.name") == "llama" and "training.data_parallel_degree" in written:
+        values["model.name"] = "llama2"
+    return values, spellings
+
+
+def own_values(values: dict[str, Any]) -> dict[str, Any]:
+    """Of the merged values, those for our schema."""
+    own = {key: value for key, value in values.items() if key not in ALIASES and (key, value) not in UNSET.items()}
+    if values.get("checkpoint.initial_load_in_hf") is True and "model.tokenizer_path" in own:
+        own.setdefault("checkpoint.initial_load_path", own["model.tokenizer_path"])
+    for key in COMMA_SEPARATED:
+        if isinstance(own.get(key), str):
+            own[key] = [item.strip() for item in own[key].split(",") if item.strip()]
+    for key in RENAMED.keys() & own.keys():
+        own[key] = _renamed(own[key], RENAMED[key])
+    if isinstance(schedule := own.get(SCHEDULE), str):  # Such as 1f1b or interleaved_1f1b.
+        names = {name.lower(): name for name in get_args(PipelineSchedule)}
+        own[SCHEDULE] = names.get(schedule.lower().replace("_", ""), schedule)
+    return own
+
+
+def _renamed(value: Any, names: dict[str, str]) -> Any:
+    if isinstance(value, list):
+        return [_renamed(each, names) for each in value]
+    return names.get(value, value) if isinstance(value, str) else value
+
+
+def foreign_problems(values: dict[str, Any], spellings: dict[str, str], config: Config) -> Iterator[str]:
+    for key, value in values.items():
+        if isinstance(entry := ALIASES.get(key), Lacking) and value != entry.off:
+            yield f"{spellings[key]}: this version does not support {entry.feature}. Leave the key out"
+    if values.get("checkpoint.initial_load_in_hf") and not config.checkpoint.initial_load_path:
+        yield "checkpoint.initial_load_in_hf: needs checkpoint.initial_load_path"
+    # The batch matters only where it decides how much is read.
+    for name in ["seq_len", *["local_batch_size"] * (config.validation.steps != -1)] * config.validation.enable:
+        if values.get(f"validation.{name}", ours := getattr(config.training, name)) != ours:
+            yield f"validation.{name}: this version validates with training.{name}, which is {ours}. Leave the key out"
+
+
+def foreign_notes(values: dict[str, Any], spellings: dict[str, str]) -> list[str]:
+    keys_of_reason: dict[str, list[str]] = {}
+    # Without a path of its own, this key has made the tokenizer's folder the first weights.
+    gives_weights = values.get("checkpoint.initial_load_in_hf") and not values.get("checkpoint.initial_load_path")
+    for key in values:
+        if (entry := ALIASES.get(key)) and not (key == "checkpoint.initial_load_in_hf" and gives_weights):
+            reason = entry.reason if isinstance(entry, Idle) else "this version has only that value"
+            keys_of_reason.setdefault(reason, []).append(spellings[key])
+    return [f"No effect, as {reason}: {', '.join(keys)}" for reason, keys in keys_of_reason.items()]
