@@ -10,7 +10,8 @@ from typing import IO, Any, NamedTuple
 
 from torchtitan_mini.data.archives import ARCHIVE_ERRORS
 from torchtitan_mini.data.formats import format_of, refuse_stand_in
-from torchtitan_mini.data.tables import TextSource, missing_column, table_values
+from torchtitan_mini.data.tables import table_values
+from torchtitan_mini.data.text_source import TextSource, missing_column
 from torchtitan_mini.utils.errors import UserError
 
 ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")

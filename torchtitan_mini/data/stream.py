@@ -25,7 +25,8 @@ from torchtitan_mini.data.listing import Listings
 from torchtitan_mini.data.packing import check_kind, pack, split_document
 from torchtitan_mini.data.retries import Retries
 from torchtitan_mini.data.sequences import check_ids, check_length, check_masking, ids_of
-from torchtitan_mini.data.tables import arrow_cells, missing_column
+from torchtitan_mini.data.tables import arrow_cells
+from torchtitan_mini.data.text_source import missing_column
 from torchtitan_mini.data.tokenizers import Tokenizer
 from torchtitan_mini.utils.errors import UserError, prefixed
 

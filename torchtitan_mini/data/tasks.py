@@ -10,7 +10,8 @@ from torchtitan_mini.config.validation import Task
 from torchtitan_mini.data.cache_folder import digest_of
 from torchtitan_mini.data.documents import checked_text
 from torchtitan_mini.data.formats import NESTING_FORMATS, format_of
-from torchtitan_mini.data.tables import TextSource, table_values
+from torchtitan_mini.data.tables import table_values
+from torchtitan_mini.data.text_source import TextSource
 from torchtitan_mini.data.tokenizers import Tokenizer
 from torchtitan_mini.utils.errors import UserError
 from torchtitan_mini.utils.paths import user_path
