@@ -1,21 +1,13 @@
-"""`torchtitan-mini train-tokenizer`: a SentencePiece model that gives back any text as it was."""
+"""`torchtitan-mini train-tokenizer`: a SentencePiece model from your own text."""
 
 import argparse
-import io
-import random
 import tempfile
-from collections.abc import Iterator
-from itertools import islice
 from pathlib import Path
 
 from torchtitan_mini.cli.arguments import add_data_arguments, positive, speaking_of_flags, text_files
-from torchtitan_mini.data.documents import Conversation, read_documents
-from torchtitan_mini.data.tokenizer_conversion import ESCAPES, sentencepiece_proto
+from torchtitan_mini.data.tokenizer_training import SMALLEST_VOCABULARY, chunks_of, even_sample, train_sentencepiece
 from torchtitan_mini.utils.errors import UserError
 from torchtitan_mini.utils.paths import user_path
-
-CHUNK_CHARS = 1024
-SMALLEST_VOCABULARY = 260  # The bytes, <unk>, <s>, </s> and the space.
 
 
 def main(argv: list[str]) -> None:
@@ -35,64 +27,12 @@ def main(argv: list[str]) -> None:
             raise UserError(f"--out: {out} would be read as a tokenizer.json. End the name in .model")
         if arguments.vocab_size < SMALLEST_VOCABULARY:
             raise UserError(f"--vocab-size: should be at least {SMALLEST_VOCABULARY}, to hold every byte")
-        sample = _sample(_chunks(text_files(arguments).paths, arguments.text_column), arguments.sample)
+        sample = even_sample(chunks_of(text_files(arguments).paths, arguments.text_column), arguments.sample)
         if not any(map(str.strip, sample)):
             raise UserError(f"--data: {arguments.data} is empty")
         out.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=out.parent, prefix=f".{out.name}.") as scratch:
             draft = Path(scratch, "draft.model")
-            draft.write_bytes(_train(sample, arguments.vocab_size))
+            draft.write_bytes(train_sentencepiece(sample, arguments.vocab_size))
             draft.rename(out)
     print(f"{out}: {arguments.vocab_size:,} ids, learnt from {sum(map(len, sample)):,} characters")
-
-
-def _chunks(files: list[Path], column: str) -> Iterator[str]:
-    """Not lines, so that line breaks and indentation are learnt too."""
-    for path in files:
-        with path.open("rb") as raw:
-            for document in read_documents(path, raw, column):
-                if isinstance(document, Conversation):
-                    document = (message["content"] for message in document.messages)
-                for block in [document] if isinstance(document, str) else document:
-                    yield from (block[start : start + CHUNK_CHARS] for start in range(0, len(block), CHUNK_CHARS))
-
-
-def _sample(chunks: Iterator[str], size: int) -> list[str]:
-    """A reservoir: even over a corpus of any size, and the same in every run."""
-    sample, draw = list(islice(chunks, size)), random.Random(0)
-    for seen, chunk in enumerate(chunks, size + 1):
-        if (place := draw.randrange(seen)) < size:
-            sample[place] = chunk
-    return sample
-
-
-def _train(sample: list[str], vocab_size: int) -> bytes:
-    from sentencepiece import SentencePieceTrainer
-
-    model = io.BytesIO()
-    rules = [[" ".join(f"{ord(char):X}" for char in side) for side in rule] for rule in ESCAPES.items()]
-    with tempfile.TemporaryDirectory() as scratch:
-        escape, unescape = Path(scratch, "escape.tsv"), Path(scratch, "unescape.tsv")
-        escape.write_text("".join(f"{text}\t{escaped}\n" for text, escaped in rules))
-        unescape.write_text("".join(f"{escaped}\t{text}\n" for text, escaped in rules))
-        try:
-            SentencePieceTrainer.train(
-                sentence_iterator=iter(sample),
-                model_writer=model,
-                model_type="bpe",
-                vocab_size=vocab_size,
-                byte_fallback=True,
-                split_digits=True,
-                allow_whitespace_only_pieces=True,
-                remove_extra_whitespaces=False,
-                normalization_rule_tsv=str(escape),
-                denormalization_rule_tsv=str(unescape),
-                minloglevel=2,
-            )
-        except RuntimeError as error:
-            raise UserError(f"--vocab-size: does not suit this text. {str(error).rpartition('] ')[2]}") from None
-    # The names of the scratch files would make each run's model, and so its fingerprint, another.
-    proto = sentencepiece_proto(model.getvalue())
-    proto.normalizer_spec.ClearField("normalization_rule_tsv")
-    proto.denormalizer_spec.ClearField("normalization_rule_tsv")
-    return proto.SerializeToString()

@@ -1,0 +1,67 @@
+"""A SentencePiece model that gives back any text as it was, learnt from a sample of a corpus."""
+
+import io
+import random
+import tempfile
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+
+from torchtitan_mini.data.documents import Conversation, read_documents
+from torchtitan_mini.data.tokenizer_conversion import ESCAPES, sentencepiece_proto
+from torchtitan_mini.utils.errors import UserError
+
+CHUNK_CHARS = 1024
+SMALLEST_VOCABULARY = 260  # The bytes, <unk>, <s>, </s> and the space.
+
+
+def chunks_of(files: list[Path], column: str) -> Iterator[str]:
+    """Not lines, so that line breaks and indentation are learnt too."""
+    for path in files:
+        with path.open("rb") as raw:
+            for document in read_documents(path, raw, column):
+                if isinstance(document, Conversation):
+                    document = (message["content"] for message in document.messages)
+                for block in [document] if isinstance(document, str) else document:
+                    yield from (block[start : start + CHUNK_CHARS] for start in range(0, len(block), CHUNK_CHARS))
+
+
+def even_sample(chunks: Iterator[str], size: int) -> list[str]:
+    """A reservoir: even over a corpus of any size, and the same in every run."""
+    sample, draw = list(islice(chunks, size)), random.Random(0)
+    for seen, chunk in enumerate(chunks, size + 1):
+        if (place := draw.randrange(seen)) < size:
+            sample[place] = chunk
+    return sample
+
+
+def train_sentencepiece(sample: list[str], vocab_size: int) -> bytes:
+    from sentencepiece import SentencePieceTrainer
+
+    model = io.BytesIO()
+    rules = [[" ".join(f"{ord(char):X}" for char in side) for side in rule] for rule in ESCAPES.items()]
+    with tempfile.TemporaryDirectory() as scratch:
+        escape, unescape = Path(scratch, "escape.tsv"), Path(scratch, "unescape.tsv")
+        escape.write_text("".join(f"{text}\t{escaped}\n" for text, escaped in rules))
+        unescape.write_text("".join(f"{escaped}\t{text}\n" for text, escaped in rules))
+        try:
+            SentencePieceTrainer.train(
+                sentence_iterator=iter(sample),
+                model_writer=model,
+                model_type="bpe",
+                vocab_size=vocab_size,
+                byte_fallback=True,
+                split_digits=True,
+                allow_whitespace_only_pieces=True,
+                remove_extra_whitespaces=False,
+                normalization_rule_tsv=str(escape),
+                denormalization_rule_tsv=str(unescape),
+                minloglevel=2,
+            )
+        except RuntimeError as error:
+            raise UserError(f"--vocab-size: does not suit this text. {str(error).rpartition('] ')[2]}") from None
+    # The names of the scratch files would make each run's model, and so its fingerprint, another.
+    proto = sentencepiece_proto(model.getvalue())
+    proto.normalizer_spec.ClearField("normalization_rule_tsv")
+    proto.denormalizer_spec.ClearField("normalization_rule_tsv")
+    return proto.SerializeToString()
