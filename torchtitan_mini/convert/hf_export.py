@@ -1,6 +1,5 @@
 """Write a Hugging Face model folder: one weight file at a time, under a hidden name, and then renamed."""
 
-import json
 import math
 import shutil
 from collections.abc import Iterator
@@ -17,7 +16,7 @@ from torchtitan_mini.convert import origin
 from torchtitan_mini.convert.hf_config import THEIR_CONTEXT_LENGTH, holder, write_config
 from torchtitan_mini.convert.hf_tokenizer import tokenizer_files
 from torchtitan_mini.convert.hf_weights import INDEX, SINGLE_FILE
-from torchtitan_mini.convert.origin import CONFIG
+from torchtitan_mini.convert.origin import CONFIG, json_bytes
 from torchtitan_mini.convert.stored import StoredModel
 from torchtitan_mini.convert.weights import BALANCING_BIAS, Box, Weights, parts_of
 from torchtitan_mini.model.definition import ModelDefinition
@@ -54,7 +53,7 @@ def export(stored: StoredModel, out: Path, dtype: str, shard_bytes: int) -> None
                     (draft / name).parent.mkdir(exist_ok=True)
                     (draft / name).write_bytes(content)
                 _write_weights(weights, model, family, draft, getattr(torch, dtype), shard_bytes)
-                (draft / RECEIPT).write_bytes(_json(_contents(draft)))
+                (draft / RECEIPT).write_bytes(json_bytes(_contents(draft)))
                 _require_replaceable(out)
                 if out.exists():
                     out.rename(earlier)
@@ -72,7 +71,7 @@ def _require_replaceable(out: Path) -> None:
         raise UserError(f"{out} is in use as the working directory or a mount. Choose a new folder inside it")
     if not out.exists() or (out.is_dir() and not any(out.iterdir())):
         return
-    if not (out / RECEIPT).is_file() or (out / RECEIPT).read_bytes() != _json(_contents(out)):
+    if not (out / RECEIPT).is_file() or (out / RECEIPT).read_bytes() != json_bytes(_contents(out)):
         raise UserError(f"{out} holds something other than an untouched export. Choose a new folder")
 
 
@@ -104,7 +103,7 @@ def _write_weights(
         total += sum(values.nbytes for values in tensors.values())
         del tensors
     if len(shards) > 1:
-        (folder / INDEX).write_bytes(_json({"metadata": {"total_size": total}, "weight_map": weight_map}))
+        (folder / INDEX).write_bytes(json_bytes({"metadata": {"total_size": total}, "weight_map": weight_map}))
 
 
 def _pieces(model: ModelDefinition, most_elements: int) -> Iterator[tuple[str, Box]]:
@@ -133,7 +132,3 @@ def _parts(
             yield theirs, values if part == name else values[rows]
         elif box[0].start <= index[0] < box[0].stop:
             yield theirs, values[index[0] - box[0].start, *index[1:]].clone()
-
-
-def _json(value: Any) -> bytes:
-    return f"{json.dumps(value, indent=2)}\n".encode()

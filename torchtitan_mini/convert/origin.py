@@ -46,7 +46,9 @@ def files_for(weights: Weights, tokenizer: Tokenizer | None) -> dict[str, bytes]
         return files
     for name in files.keys() & {CONFIG, GENERATION_CONFIG}:
         names_ids = re.compile(r"_token_ids?$|suppress_tokens|words_ids|sequence_bias")
-        files[name] = _encoded({key: value for key, value in _table(files, name).items() if not names_ids.search(key)})
+        files[name] = json_bytes(
+            {key: value for key, value in _table(files, name).items() if not names_ids.search(key)}
+        )
     return files
 
 
@@ -62,8 +64,8 @@ def exported(files: dict[str, bytes], config: dict[str, Any], tokenizer: Tokeniz
     if config["pad_token_id"] is None:
         config = config | {"pad_token_id": kept.get("pad_token_id")}
     if "eos_token_id" not in generation and (tokenizer or not generation):
-        files = files | {GENERATION_CONFIG: _encoded(ids | generation)}
-    return files | {CONFIG: _encoded(kept | config | ids)}
+        files = files | {GENERATION_CONFIG: json_bytes(ids | generation)}
+    return files | {CONFIG: json_bytes(kept | config | ids)}
 
 
 def _table(files: dict[str, bytes], name: str) -> dict[str, Any]:
@@ -73,5 +75,5 @@ def _table(files: dict[str, bytes], name: str) -> dict[str, Any]:
         raise UserError(f"The model's {name} cannot be read as a JSON object: {error}") from None
 
 
-def _encoded(table: dict[str, Any]) -> bytes:
+def json_bytes(table: dict[str, Any]) -> bytes:
     return f"{json.dumps(table, indent=2)}\n".encode()

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from torchtitan_mini.model.args import FULL, ROPE_FIELDS, SLIDING, LatentAttentionArgs, ModelArgs, MoEArgs, nested
+from torchtitan_mini.utils.divisors import nearest_divisor
 from torchtitan_mini.utils.errors import refuse
 
 Keys = dict[str, Any]
@@ -145,10 +146,9 @@ def _moe_problems(moe: MoEArgs) -> Iterator[str]:
     if moe.top_k > experts:
         yield f"{key}.top_k: {moe.top_k} is above {key}.num_experts {experts}. The nearest that works is {experts}"
     elif groups > 1 and (experts % groups or experts < 2 * groups):
-        possible = [number for number in range(1, experts // 2 + 1) if experts % number == 0] or [1]
         yield (
             f"{key}.num_expert_groups: {groups} does not divide {key}.num_experts {experts} into groups of two or "
-            f"more. The nearest that works is {min(possible, key=lambda number: abs(number - groups))}"
+            f"more. The nearest that works is {nearest_divisor(experts, groups, most=experts // 2)}"
         )
     elif limited > groups:
         yield f"{key}.num_limited_groups: {limited} is above num_expert_groups. The nearest that works is {groups}"

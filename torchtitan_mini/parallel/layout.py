@@ -4,8 +4,9 @@ import math
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 
-from torchtitan_mini.config.schema import ParallelismConfig
+from torchtitan_mini.config.parallelism import ParallelismConfig
 from torchtitan_mini.model.args import ModelArgs
+from torchtitan_mini.utils.divisors import divisors, nearest_divisor
 from torchtitan_mini.utils.errors import UserError
 
 DEGREE_KEYS = {
@@ -83,11 +84,10 @@ def expert_problems(layout: Layout, args: ModelArgs) -> Iterator[str]:
     if not args.moe and layout.expert > 1:
         yield f"{key}: this model has no experts. Set model.moe.num_experts, or this degree to 1"
     elif args.moe and (common := math.gcd(args.moe.num_experts, sharers)) % layout.expert:
-        possible = [degree for degree in range(1, common + 1) if common % degree == 0]
         yield (
             f"{key}: {layout.expert} has to divide both model.moe.num_experts {args.moe.num_experts} and the {sharers} "
             "ranks that shard the weights (shard x context). The nearest that works is "
-            f"{min(possible, key=lambda degree: abs(degree - layout.expert))}"
+            f"{nearest_divisor(common, layout.expert)}"
         )
 
 
@@ -98,6 +98,5 @@ def vocabulary_share(vocab_size: int, tensor_degree: int) -> int:
 
 def _uneven(key: str, degree: int, sizes: dict[str, int]) -> list[str]:
     uneven = " or ".join(f"{name} {size}" for name, size in sizes.items() if size % degree)
-    common = math.gcd(*sizes.values())
-    possible = ", ".join(str(other) for other in range(1, common + 1) if common % other == 0)
+    possible = ", ".join(map(str, divisors(math.gcd(*sizes.values()))))
     return [f"parallelism.{key}: {degree} does not divide {uneven}. These degrees work: {possible}"] if uneven else []

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from torchtitan_mini.data.sources import default_lanes, is_stream, training_sources
 from torchtitan_mini.job.spec import RunSpec
 from torchtitan_mini.parallel.layout import DEGREE_KEYS, Layout
+from torchtitan_mini.utils.divisors import divisors
 
 NODE = 8
 # Round figures for an H100: 400 TFLOP/s in training, 400 GB/s inside a node, and one link of 50 GB/s out of it.
@@ -56,10 +57,6 @@ def lanes_needed(spec: RunSpec, global_batch_size: int, data_ranks: int) -> int 
     training = spec.config.training
     streams = any(map(is_stream, training_sources(training)))
     return data_ranks if streams and (training.lanes or default_lanes(global_batch_size)) % data_ranks else None
-
-
-def divisors(number: int, most: int | None = None) -> list[int]:
-    return [other for other in range(1, min(number, most or number) + 1) if number % other == 0]
 
 
 def expert_degrees(spec: RunSpec, sharers: int) -> list[int]:

@@ -8,7 +8,7 @@ from typing import Any
 import tomli_w
 
 from torchtitan_mini.job.fit import state_bytes
-from torchtitan_mini.job.recipe_table import phase_rows, table_lines
+from torchtitan_mini.job.recipe_table import aligned, phase_rows, table_lines
 from torchtitan_mini.job.spec import RunSpec
 from torchtitan_mini.parallel.layout import Layout
 from torchtitan_mini.planner.checkpointing import describe, planned
@@ -21,7 +21,14 @@ from torchtitan_mini.planner.tracker import HOST, KINDS
 from torchtitan_mini.utils.device import GIB
 
 ROWS = 5
-LABELS = {"optimizer": "optimizer state", "communication": "communication buffers"}
+COUNT_LABELS = {
+    "parameters": "parameters",
+    "active_parameters": "active parameters",
+    "flops_per_token": "FLOPs a token",
+    "tokens_per_step": "tokens a step",
+    "total_tokens": "total tokens",
+}
+MEMORY_LABELS = {"optimizer": "optimizer state", "communication": "communication buffers"}
 
 
 def answer(question: Question, with_search: bool) -> dict[str, Any]:
@@ -91,15 +98,9 @@ def _job_lines(report: dict[str, Any]) -> Iterator[str]:
     if "phases" in report:
         yield from table_lines(report["phases"])
         yield f"\nThe phase {report['phase']!r} needs most memory. But for the totals, what follows is of that one.\n"
-    is_sparse = report["active_parameters"] < report["parameters"]
-    for label in (
-        "parameters",
-        *["active_parameters"] * is_sparse,
-        "flops_per_token",
-        "tokens_per_step",
-        "total_tokens",
-    ):
-        yield f"{label.replace('_per_', ' a ').replace('_', ' ').replace('flops', 'FLOPs'):25}{report[label]:18,}"
+    for name, label in COUNT_LABELS.items():
+        if name != "active_parameters" or report[name] < report["parameters"]:
+            yield f"{label:25}{report[name]:18,}"
     yield f"{'checkpoint':25}{report['checkpoint_gib']:14,.2f} GiB"
     if "days" in report:
         yield "\nAt {mfu:g}% of {peak_tflops:,g} TFLOP/s: {days:,.2f} days, {gpu_hours:,.0f} GPU-hours".format(**report)
@@ -108,7 +109,7 @@ def _job_lines(report: dict[str, Any]) -> Iterator[str]:
     degrees = Layout(**report["layout"]).description
     yield f"\nRank {report['fullest_rank']}, the fullest of {degrees}, at its peak:"
     for kind, size in (report["memory_gib"] | {"peak": report["peak_gib"]}).items():
-        yield f"  {LABELS.get(kind, kind):23}{size:14,.2f} GiB"
+        yield f"  {MEMORY_LABELS.get(kind, kind):23}{size:14,.2f} GiB"
     if report["host_gib"]:
         yield f"  {'and in host memory':23}{report['host_gib']:14,.2f} GiB"
     yield (
@@ -126,17 +127,9 @@ def _advice_lines(report: dict[str, Any]) -> Iterator[str]:
         for row in rows:
             shares = [100 * share for share in row["overhead"].values()]
             total = f"{' + '.join(f'{share:2.0f}' for share in shares)} = {sum(shares):3.0f}"
-            table.append(
-                [
-                    *map(row["layout"].get, names),
-                    row["local_batch_size"],
-                    row["recompute"],
-                    f"{row['peak_gib']:.2f}",
-                    total,
-                ]
-            )
-        widths = [max(len(str(cell)) for cell in column) for column in zip(*table, strict=True)]
-        yield from ("  ".join(f"{cell:>{width}}" for cell, width in zip(row, widths, strict=True)) for row in table)
+            settings = [*map(row["layout"].get, names), row["local_batch_size"], row["recompute"]]
+            table.append([*map(str, settings), f"{row['peak_gib']:.2f}", total])
+        yield from aligned(table, ">" * len(table[0]))
         yield f"\n# The first of them:\n{rows[0]['toml'].rstrip()}"
     elif fewest := report.get("fewest_layout"):
         yield (

@@ -9,26 +9,18 @@ from itertools import product
 
 from tqdm import tqdm
 
-from torchtitan_mini.config.schema import ParallelismConfig
+from torchtitan_mini.config.parallelism import ParallelismConfig
 from torchtitan_mini.job.checks import resolve
 from torchtitan_mini.job.fit import state_bytes
 from torchtitan_mini.job.spec import RunSpec
 from torchtitan_mini.parallel.layout import Layout, split_problems
 from torchtitan_mini.planner.estimate import Estimate, capacity, estimate, with_layers
 from torchtitan_mini.planner.fake import fake_group
-from torchtitan_mini.planner.layouts import (
-    CHECKPOINTING,
-    NODE,
-    Choice,
-    Overhead,
-    choices,
-    divisors,
-    expert_degrees,
-    overhead,
-)
+from torchtitan_mini.planner.layouts import CHECKPOINTING, NODE, Choice, Overhead, choices, expert_degrees, overhead
 from torchtitan_mini.planner.trace import trace
 from torchtitan_mini.planner.tracker import ACTIVATIONS
 from torchtitan_mini.utils.device import Card
+from torchtitan_mini.utils.divisors import divisors
 from torchtitan_mini.utils.errors import attempt
 
 MOST_GPUS = 16384
