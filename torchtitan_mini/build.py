@@ -39,7 +39,7 @@ from torchtitan_mini.utils.internals.compiling import allow_more_graphs
 
 def build(spec: RunSpec, device: torch.device) -> TrainStep:
     config = spec.config
-    mesh = build_mesh(replace(spec.layout, expert=1), device)
+    mesh = build_mesh(replace(spec.layout, expert=1), device)  # The experts get a mesh of their own, in build_model.
     model = build_model(spec, mesh)
     optimizers = build_optimizers(model, config.optimizer, global_batch_size=spec.global_batch_size)
     schedule = build_schedule(optimizers, config.lr_scheduler, config.training.steps, tokens_per_step=spec.clock)
@@ -144,6 +144,7 @@ def _shard(
     expert_mesh: DeviceMesh | None,
     dtype: torch.dtype,
 ) -> None:
+    """FSDP on `root`, which is the whole `model`, or a pipeline stage that runs it as its part."""
     config, layout = spec.config, spec.layout
     # In one stage, a tied embedding is used at both ends, so it belongs to the root's group.
     is_shared = spec.args.tie_embeddings and layout.pipeline == 1
@@ -153,12 +154,12 @@ def _shard(
     only_a_cast = layout.shard * layout.context == 1 and not offload
     # A pipeline would gather again for each of its micro-batches.
     by_default = set(root.modules()) if layout.pipeline > 1 else {root, *(blocks if only_a_cast else [])}
-    policies = {"default": by_default, "never": set(root.modules()), "always": set()}
+    stay_gathered = {"default": by_default, "never": set(root.modules()), "always": set()}
     shard = partial(
         apply_fsdp,
         compute_dtype=dtype,
         reduce_dtype=getattr(torch, config.training.mixed_precision_reduce),
-        stay_gathered=policies[config.parallelism.fsdp_reshard_after_forward],
+        stay_gathered=stay_gathered[config.parallelism.fsdp_reshard_after_forward],
         forward_only=[end for end in ends if declared(end, "reads_weights_in_backward") is False],
         cpu_offload=offload,
         # Older FSDP calls the update while a pinned gradient is still on its way from the GPU.

@@ -42,11 +42,11 @@ class StepResult(_Scalars):
     """Global values, equal on all ranks. The tensors are scalars on the device: reading one waits for it."""
 
     metrics: Mapping[str, Tensor] = {}
-    """The model's named sums, as means. No field, so that a result still unpacks into five."""
+    """The model's named sums, as means. These attributes are outside the tuple, which unpacks into five values."""
     skipped: Tensor | None = None
     """1 for a step that was not finite, or that the trainer's spike guard has stopped."""
     grad_norms: Tensor
-    """Of this rank's shards, in the order of `TrainStep.parameters`."""
+    """The norms of this rank's gradient shards, in the order of `TrainStep.parameters`."""
 
 
 class TrainStep:
@@ -59,6 +59,7 @@ class TrainStep:
         self.parameters = {name: p for name, p in self.model.module.named_parameters() if p.requires_grad}
         self._parameters = list(self.parameters.values())
         self.update_device = self._parameters[0].device
+        # How many ranks store each element of a parameter, so that the global norm counts it once.
         self._copies = torch.tensor([float(copies(p)) for p in self._parameters], device=self.update_device)
         register_shape_rules()
         self._clipper = Clipper(max_norm, compiler)
@@ -86,6 +87,7 @@ class TrainStep:
         return result
 
     def update(self, loss_share: Tensor) -> ClipResult:
+        """Clip the gradients, step the optimizers unless the step is to be skipped, and free the gradients."""
         clip = self.guard(self._clipper(self._gradient_shards(), self._copies, loss_share.to(self.update_device)))
         for hook in self.before_update:
             hook()
@@ -107,6 +109,7 @@ class TrainStep:
         with devices.attention_kernels(model.device), model.step_context(model.module):
             for number, (inputs, labels) in enumerate(micro_batches, start=1):
                 loss_share += self.forward_backward(inputs, labels, divisor, is_last=number == len(micro_batches))
+        # Every tensor-parallel rank has computed the loss of the same tokens.
         return loss_share / degree(model.mesh, "tensor"), targets
 
     def _z_loss(self, targets: Tensor) -> dict[str, Tensor]:

@@ -126,9 +126,8 @@ class ChatEncoder:
             ending = self._special if calls_tools else self._markers
             while end < len(ids) and ids[end] not in ending and (calls_tools or not text[slice(*offsets[end])].strip()):
                 end += 1
-            if (
-                end == len(ids) or ids[end] not in ending
-            ):  # Plain text ends it, unless the last token has taken that in.
+            if end == len(ids) or ids[end] not in ending:
+                # Plain text ends it, unless the last token has taken that in.
                 end = after - (ends[after - 1] > stop)
             tokens["target"][first : end + 1] = True
         tokens["id"], tokens["first"][0], tokens["target"][0] = ids, True, False

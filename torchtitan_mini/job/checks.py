@@ -10,7 +10,8 @@ import torch
 
 from torchtitan_mini import data
 from torchtitan_mini.config.checks import config_problems, optimizer_problems
-from torchtitan_mini.config.schema import CompileConfig, Config, ModelConfig, OptimizerConfig
+from torchtitan_mini.config.model import ModelConfig
+from torchtitan_mini.config.schema import CompileConfig, Config, OptimizerConfig
 from torchtitan_mini.job.kernels import card_problems, float8_shape_problems, setting_problems
 from torchtitan_mini.job.spec import RunSpec
 from torchtitan_mini.metrics.formats import TAKEN_NAMES

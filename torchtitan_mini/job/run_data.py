@@ -19,13 +19,7 @@ from torchtitan_mini.utils.errors import UserError, prefixed
 
 
 class RunData:
-    def __init__(
-        self,
-        phase: PhaseSpec,
-        dp_degree: int,
-        catalog: data.Catalog,
-        checkpoint: Checkpoint | None,
-    ) -> None:
+    def __init__(self, phase: PhaseSpec, dp_degree: int, catalog: data.Catalog, checkpoint: Checkpoint | None) -> None:
         self._phase, self._config, self._dp_degree = phase, phase.config, dp_degree
         self.catalog, self._checkpoint, self._saved = catalog, checkpoint, fresh_state()
         if checkpoint:

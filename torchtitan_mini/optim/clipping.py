@@ -20,9 +20,9 @@ class ClipResult(NamedTuple):
     non_finite: Tensor
     """1.0 or 0.0."""
     skip: Tensor
-    """1.0 for that, or for a spike."""
+    """1.0 for a step that is not finite, or that is a spike."""
     norms: Tensor
-    """No scalar: of this rank's shards."""
+    """The one field that is no scalar and differs by rank: the norm of each of this rank's gradient shards."""
 
 
 class Clipper:

@@ -8,7 +8,8 @@ import torch
 from pydantic import PositiveInt, ValidationError
 from torch import Tensor
 
-from torchtitan_mini.config.schema import Beta, OptimizerConfig, Section
+from torchtitan_mini.config.schema import OptimizerConfig
+from torchtitan_mini.config.section import Beta, Section
 from torchtitan_mini.model.contract import ParameterRule
 from torchtitan_mini.parallel.exchange import Exchange
 from torchtitan_mini.parallel.fsdp import ShardedModel
@@ -38,12 +39,7 @@ def muon_options(config: OptimizerConfig) -> MuonOptions:
 
 
 class Muon(torch.optim.Optimizer):
-    def __init__(
-        self,
-        groups: list[dict[str, Any]],
-        options: MuonOptions,
-        model: ShardedModel,
-    ) -> None:
+    def __init__(self, groups: list[dict[str, Any]], options: MuonOptions, model: ShardedModel) -> None:
         super().__init__(groups, {})
         self.options, self.compute_dtype = options, model.compute_dtype
         self.rules: dict[Tensor, ParameterRule] = {
@@ -61,9 +57,8 @@ class Muon(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self, closure: Callable[[], float] | None = None) -> Any:
         group_of = {p: group for group in self.param_groups for p in group["params"] if p.grad is not None}
-        for parameter, box, update in self.exchange.transform(
-            list(group_of), self._momentum, self._orthogonalize_parts
-        ):
+        updates = self.exchange.transform(list(group_of), self._momentum, self._orthogonalize_parts)
+        for parameter, box, update in updates:
             lr, weight_decay = group_of[parameter]["lr"], group_of[parameter]["weight_decay"]
             local(parameter)[box].mul_(1 - lr * weight_decay).add_(update, alpha=-lr)
 

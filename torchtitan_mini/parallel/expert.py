@@ -26,10 +26,8 @@ def sparse_blocks(model: Transformer) -> list[SparseBlock]:
 def apply_expert_parallel(block: SparseBlock, mesh: DeviceMesh, policy: str, compiler: Compiler | None) -> None:
     """After tensor parallelism. The host has to learn the loads, so the parts on either side of that are checkpointed
     and compiled each on its own. A recomputation then does not wait again."""
-    experts, split = (
-        block.feed_forward.experts,
-        mesh["expert", "tensor"] if mesh["tensor"].size() > 1 else mesh["expert"],
-    )
+    experts = block.feed_forward.experts
+    split = mesh["expert", "tensor"] if mesh["tensor"].size() > 1 else mesh["expert"]
     for layer in (experts.w13, experts.w2):
         placements = [Shard(0), *getattr(layer.weight, "placements", [])]
         values = distribute_tensor(

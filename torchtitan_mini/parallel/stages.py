@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import accumulate, count, pairwise, product
 
-from torchtitan_mini.config.schema import ParallelismConfig
+from torchtitan_mini.config.parallelism import ParallelismConfig
 from torchtitan_mini.model.definition import ModelDefinition
 from torchtitan_mini.model.transformer import Transformer
 from torchtitan_mini.utils.errors import UserError, refuse
@@ -33,16 +33,12 @@ class Stages:
 
 
 def split_stages(settings: ParallelismConfig, model: ModelDefinition, local_batch_size: int, seq_len: int) -> Stages:
-    degree, schedule, n_layers = (
-        settings.pipeline_parallel_degree,
-        settings.pipeline_parallel_schedule,
-        model.args.n_layers,
-    )
-    number = _stage_count(settings, n_layers)
+    degree, schedule = settings.pipeline_parallel_degree, settings.pipeline_parallel_schedule
+    number = _stage_count(settings, model.args.n_layers)
     refuse(
         [
             *_model_problems(model.meta),
-            *_stage_problems(settings, n_layers, number),
+            *_stage_problems(settings, model.args.n_layers, number),
             *_batch_problems(settings, local_batch_size),
         ]
     )

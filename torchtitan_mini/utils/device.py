@@ -1,4 +1,4 @@
-"""The only file that knows CUDA from CPU."""
+"""The only file that knows CUDA from CPU, and what is published of the cards: their peaks and their memory."""
 
 import os
 import re
