@@ -17,6 +17,7 @@ from torchtitan_mini.model.transformer import Transformer
 from torchtitan_mini.parallel.float8 import tensor_styles
 from torchtitan_mini.parallel.layout import vocabulary_share
 from torchtitan_mini.utils.internals.compiling import disable_autograd_cache
+from torchtitan_mini.utils.internals.meshes import finish_collective
 
 SEQUENCE = Shard(1)
 
@@ -54,6 +55,10 @@ def _apply_style(module: nn.Module, style: str, mesh: DeviceMesh) -> None:
         # Its result is still in flight, inside a wrapper without storage. A copy waits for it, so that the first block
         # gets what the others get, and shares their graph.
         module.register_forward_hook(lambda _, input_ids, hidden_states: hidden_states.clone())
+    elif style == "rowwise":
+        # A recomputation may stop before this result is used, as that of shared experts. torch would then keep the
+        # collective and its tensors for ever.
+        module.register_forward_hook(lambda _, inputs, output: finish_collective(output))
     elif style == "replicate":
         for layer in module.modules():
             if isinstance(layer, nn.Linear):

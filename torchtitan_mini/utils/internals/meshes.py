@@ -1,10 +1,12 @@
 """What meshes and process groups can do under private names only."""
 
 from datetime import timedelta
+from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed._functional_collectives import all_to_all_single_autograd, wait_tensor
+from torch.distributed._functional_collectives import AsyncCollectiveTensor, all_to_all_single_autograd, wait_tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 
@@ -22,6 +24,12 @@ def set_group_timeout(group: dist.ProcessGroup | None, seconds: int) -> None:
     """torch 2.14 has a public name for it, and warns at the private one."""
     set_timeout = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout
     set_timeout(timedelta(seconds=seconds), group)
+
+
+def finish_collective(result: Any) -> None:
+    """Wait for the collective behind a DTensor now, and not at its first use. A compiled graph waits by itself."""
+    if not torch.compiler.is_compiling() and isinstance(result._local_tensor, AsyncCollectiveTensor):
+        result._local_tensor.trigger_wait()
 
 
 def all_to_all(parts: Tensor, group: dist.ProcessGroup) -> Tensor:
