@@ -1,3 +1,4 @@
+import gc
 import os
 
 import numpy as np
@@ -5,8 +6,15 @@ import pytest
 
 # Tiny models gain nothing from threads, and ranks that share cores lose much.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+# Inductor's scalar kernels for a CPU take half as long to write and to build, and need no probe of the processor.
+# tests/utils/test_devices.py checks the vectorised ones.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
+os.environ.setdefault("AOT_INDUCTOR_ENABLE_LINE_TABLES", "0")
 for name in ("NGPU", "CONFIG_FILE", "LOG_RANK", "NNODES"):
     os.environ.pop(name, None)
+# At the usual threshold, the collector walks all that torch and transformers have imported again and again.
+gc.set_threshold(50_000)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -37,6 +45,10 @@ def s3():
     os.environ.update((server := Server()).environment)
     yield server
     server.close()
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

@@ -2,6 +2,7 @@
 
 import collections
 import faulthandler
+import functools
 import gc
 import json
 import multiprocessing
@@ -10,6 +11,7 @@ import pickle
 import socket
 import subprocess
 import traceback
+from multiprocessing import forkserver
 from multiprocessing.connection import wait
 from pathlib import Path
 from unittest import mock
@@ -20,7 +22,7 @@ from torchtitan_mini.utils.errors import UserError
 
 ROOT = Path(__file__).resolve().parents[2]
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["pytest", "torchtitan_mini.trainer", "torch._inductor.compile_fx"])
+CONTEXT.set_forkserver_preload(["support.preload"])
 # A process that has asked CUDA anything cannot pass it on through a fork.
 CUDA_CONTEXT = multiprocessing.get_context("spawn")
 NO_GPUS = {"CUDA_VISIBLE_DEVICES": ""}
@@ -56,14 +58,14 @@ def on_ranks(count, function, *arguments, gpu=False):
     context, cards, hidden = (CUDA_CONTEXT, torch.cuda.device_count(), {}) if gpu else (CONTEXT, 0, NO_GPUS)
     shared = dict(os.environ, MASTER_ADDR="127.0.0.1", MASTER_PORT=free_port()) | hidden
     pipes, processes, results = {}, [], {}
+    if not gpu:
+        _start_fork_server()
     try:
         for rank in range(count):
             receiver, sender = context.Pipe(duplex=False)
             environment = shared | rank_variables(rank, count, cards)
             processes.append(context.Process(target=_rank, args=(sender, environment, function, arguments)))
-            # The first start also starts the fork server, whose imports must find no GPU either.
-            with mock.patch.dict(os.environ, hidden):
-                processes[-1].start()
+            processes[-1].start()
             sender.close()
             pipes[receiver] = rank
         while pipes:
@@ -80,6 +82,27 @@ def on_ranks(count, function, *arguments, gpu=False):
     return [results[rank] for rank in range(count)]
 
 
+def _start_fork_server():
+    """Unless it runs. Its imports must find no GPU either, and it does not take this process's import path."""
+    path = os.pathsep.join(filter(None, [str(ROOT), str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
+    with mock.patch.dict(os.environ, NO_GPUS | {"PYTHONPATH": path}):
+        forkserver.ensure_running()
+
+
+def _share_one_gloo_device():
+    """Each device has a thread that wakes 100 times a second. With one for each group, they can take a whole core."""
+    from torch.distributed import ProcessGroupGloo
+
+    device, initialize = functools.cache(ProcessGroupGloo.create_default_device), ProcessGroupGloo.__init__
+
+    def on_the_shared_device(self, store, rank, size, timeout):
+        options = ProcessGroupGloo._Options()
+        options._devices, options._timeout = [device()], timeout
+        initialize(self, store, rank, size, options)
+
+    ProcessGroupGloo.__init__ = on_the_shared_device
+
+
 def _rank(pipe, environment, function, arguments):
     import torch
 
@@ -88,6 +111,8 @@ def _rank(pipe, environment, function, arguments):
     os.environ.clear()
     os.environ.update(environment)
     torch.set_num_threads(1)
+    if "GLOO_SOCKET_IFNAME" not in environment:
+        _share_one_gloo_device()
     try:
         outcome = None, function(*arguments)
     except UserError as error:

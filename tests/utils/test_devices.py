@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from support.plain import PER_OP, assert_all_close, global_batch, plain_backward, plain_model
 from support.ranks import metrics, on_ranks, rank_variables, train
 from support.sharded import builder, compare_variants, own_micro_batches, step_and_gradients, whole_weights
+from torch._inductor import cpu_vec_isa
 
 from torchtitan_mini.model.attention import attend
 from torchtitan_mini.utils import device as devices
@@ -68,9 +69,17 @@ def test_eager_bfloat16_gradients(gpu):
     on_ranks(1, compare_bfloat16_with_float32, PER_OP, gpu=gpu)
 
 
+def compare_compiled_as_a_user_would():
+    """With the kernels that inductor chooses for this processor, where the other tests take scalar ones."""
+    torch._inductor.config.cpp.vec_isa_ok = None
+    cpu_vec_isa.valid_vec_isa_list.cache_clear()
+    assert cpu_vec_isa.pick_vec_isa() or torch.backends.cpu.get_cpu_capability() == "DEFAULT"
+    compare_bfloat16_with_float32(PER_OP | {"compile.enable": True})
+
+
 @pytest.mark.parametrize("gpu", [pytest.param(False, marks=pytest.mark.slow), pytest.param(True, marks=cuda)])
 def test_compiled_bfloat16_gradients(gpu):
-    on_ranks(1, compare_bfloat16_with_float32, PER_OP | {"compile.enable": True}, gpu=gpu)
+    on_ranks(1, compare_compiled_as_a_user_would, gpu=gpu)
 
 
 def weights_after_two_steps(offload):
