@@ -93,11 +93,13 @@ def _share_one_gloo_device():
     """Each device has a thread that wakes 100 times a second. With one for each group, they can take a whole core."""
     from torch.distributed import ProcessGroupGloo
 
-    device, initialize = functools.cache(ProcessGroupGloo.create_default_device), ProcessGroupGloo.__init__
+    initialize = ProcessGroupGloo.__init__
+    # A device reads from the environment, as it is made, whether it connects lazily.
+    device = functools.cache(lambda lazy: ProcessGroupGloo.create_default_device())
 
     def on_the_shared_device(self, store, rank, size, timeout):
         options = ProcessGroupGloo._Options()
-        options._devices, options._timeout = [device()], timeout
+        options._devices, options._timeout = [device(os.environ.get("TORCH_GLOO_LAZY_INIT"))], timeout
         initialize(self, store, rank, size, options)
 
     ProcessGroupGloo.__init__ = on_the_shared_device
