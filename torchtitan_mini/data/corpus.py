@@ -150,7 +150,7 @@ class Corpus:
         if self.is_at_url:
             return str(self._found.paths[0].present_entry())
         found, read = self._found.paths, [file.path for file in self._files]
-        few = [path for paths in (found, read) for path in paths[:: -(-len(paths) // STAMPED_FILES)]]
+        few: list[Any] = [path for paths in (found, read) for path in paths[:: -(-len(paths) // STAMPED_FILES)]]
         with suppress(OSError):
             return stamp_of(list(dict.fromkeys([*few, *(path.parent for path in few)])))[0]
         return None
