@@ -101,7 +101,7 @@ class _Run:
         self.train_step = build(spec, device)
         self.model, schedule = self.train_step.model, self.train_step.schedule
         self.stragglers = Stragglers(self.train_step, config.metrics.log_freq)
-        self.waiting_room = stack.enter_context(closing(WaitingRoom(is_needed=job.data.has_stream)))
+        self.waiting_room = stack.enter_context(closing(WaitingRoom(is_needed=job.data.may_wait)))
         # The mesh's groups do not inherit the limit of the whole.
         self.set_timeout(config.comm.init_timeout_seconds)
         with heartbeat.waiting():  # For the hub.

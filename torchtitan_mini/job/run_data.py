@@ -37,7 +37,7 @@ class RunData:
         return [*sources, *((each.source, each.section) for each in validation_sources(self._config))]
 
     @property
-    def has_stream(self) -> bool:
+    def may_wait(self) -> bool:
         """Or token files at a URL: a rank may have to wait for either."""
         return any(is_stream(source) or is_at_url(source) for source, _ in self.sources)
 
