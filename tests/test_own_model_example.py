@@ -103,6 +103,15 @@ def test_the_check_passes_a_true_model_and_catches_a_false_declaration(monkeypat
     assert "pipeline 2 x context 2: WRONG" in output and "layers.N.attention.wqkv.weight" in output
 
 
+@pytest.mark.slow
+def test_the_check_covers_expert_parallelism_and_the_z_loss(monkeypatch, capfd):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setattr(gradient_check, "LAYOUTS", [])
+    sparse = {"model.moe.num_experts": 4, "model.moe.hidden_dim": 8, "training.z_loss": 0.01}
+    assert gradient_check.check_gradients(flags(TINY | sparse))
+    assert capfd.readouterr().out.count(": right, to within") == 2
+
+
 def test_the_check_refuses_a_large_model_at_once():
     with pytest.raises(UserError, match="at most 50,000,000"):
         command("check", "--job.config_file=llama3_8b")

@@ -9,11 +9,13 @@ from torchtitan_mini.checkpoint.folder import saved_steps
 from torchtitan_mini.config.checks import idle_keys
 from torchtitan_mini.config.keys import changed_keys
 from torchtitan_mini.config.load import to_toml
+from torchtitan_mini.config.schema import ScheduleConfig
 from torchtitan_mini.convert.hf_config import holder
 from torchtitan_mini.job.preflight import Job
 from torchtitan_mini.job.spec import RunSpec
 from torchtitan_mini.model.families import family_of, idle_model_keys
-from torchtitan_mini.optim.schedule import spans
+from torchtitan_mini.optim.clock import TokenClock
+from torchtitan_mini.optim.schedule import written_spans
 from torchtitan_mini.utils import device as devices
 from torchtitan_mini.utils.errors import attempt
 
@@ -103,9 +105,15 @@ def _notes(job: Job, device: torch.device, dtype: torch.dtype) -> Iterator[str]:
         yield "No effect while metrics.enable_tensorboard is false: metrics.layer_freq"
     if not config.checkpoint.enable and saved_steps(config.checkpoint_folder):
         yield f"{config.checkpoint_folder} holds checkpoints, but this run starts afresh: checkpoint.enable is false"
-    schedule = config.lr_scheduler
-    total, warmup, decay = spans(schedule, config.training.steps)
-    if warmup < schedule.warmup_steps:
-        yield f"lr_scheduler.warmup_steps {schedule.warmup_steps} is cut to the schedule's {total} steps"
-    elif schedule.decay_ratio and decay < round(total * schedule.decay_ratio):
-        yield f"lr_scheduler.decay_ratio {schedule.decay_ratio} is cut to the steps that the warm-up leaves"
+    yield from _cuts_of_the_schedule(config.lr_scheduler, config.training.steps, job.spec.clock)
+
+
+def _cuts_of_the_schedule(schedule: ScheduleConfig, steps: int, clock: TokenClock) -> Iterator[str]:
+    total, warmup, decay = written_spans(schedule, steps, clock)
+    unit, keys = "tokens" if schedule.follows_tokens else "steps", schedule.model_dump(exclude_none=True)
+    if warmup > total:
+        key = "warmup_tokens" if "warmup_tokens" in keys else "warmup_steps"
+        yield f"lr_scheduler.{key} {keys[key]} is cut to the schedule's {total} {unit}"
+    elif decay > total - warmup:
+        for key in keys.keys() & {"decay_ratio", "decay_steps", "decay_tokens"}:
+            yield f"lr_scheduler.{key} {keys[key]} is cut to the {unit} that the warm-up leaves"

@@ -37,6 +37,7 @@ LAYOUTS = [
     Layout(pipeline=2, tensor=2),
     Layout(pipeline=2, context=2),
 ]
+SPARSE_LAYOUTS = [Layout(shard=4, expert=2), Layout(context=2, tensor=2, expert=2)]
 MOST_PARAMETERS, MOST_POSITIONS = 50_000_000, 256
 # Of a gradient's norm. Rounding in float32 comes to about a hundredth of this.
 TOLERANCE = 1e-4
@@ -59,7 +60,7 @@ def check_gradients(argv: list[str]) -> bool:
         f"{config.model.name} in float32, on {GLOBAL_BATCH} random sequences of {config.training.seq_len}", flush=True
     )
     specs = []
-    for layout in LAYOUTS:
+    for layout in LAYOUTS + SPARSE_LAYOUTS * bool(plain.args.moe):
         degrees = {DEGREE_KEYS[name]: degree for name, degree in asdict(layout).items()}
         if spec := attempt(
             refusals := list[str](), resolve, config.edited(parallelism=degrees), RANKS, None, plain.model
@@ -131,7 +132,9 @@ def _plain_loop(spec: RunSpec, tokens: Tensor) -> dict[str, Tensor]:
     labels, totals = tokens[:, 1:].numel(), dict[str, Any]()
     # One sequence at a time, so that a model that mixes sequences differs in every layout.
     for row in tokens.split(1):
-        loss = F.cross_entropy(model(row[:, :-1])[0], row[0, 1:], reduction="sum")
+        logits = model(row[:, :-1])[0]
+        loss = F.cross_entropy(logits, row[0, 1:], reduction="sum")
+        loss = loss + spec.config.training.z_loss * logits.logsumexp(-1).square().sum()
         blocks_with = Counter(name for _, name in sums)
         for (layer, name), value in sums.items():
             loss = loss + model.sums.rules[layer, name].weight * value.sum() / blocks_with[name]

@@ -21,6 +21,11 @@ STEP_CLOCK = TokenClock((Pace(0, 0, 1),))
 
 def spans(config: ScheduleConfig, steps: int, clock: TokenClock = STEP_CLOCK) -> tuple[int, int, int]:
     """The whole schedule, its warm-up and its decay, each cut to what is left. In tokens if it follows those."""
+    total, warmup, decay = written_spans(config, steps, clock)
+    return total, min(warmup, total), min(decay, total - min(warmup, total))
+
+
+def written_spans(config: ScheduleConfig, steps: int, clock: TokenClock) -> tuple[int, int, int]:
     clock = clock if config.follows_tokens else STEP_CLOCK
     of_run = clock.budget or clock.tokens_after(steps)
     total = config.total_tokens or (clock.tokens_after(config.total_steps) if config.total_steps else of_run)
@@ -30,7 +35,7 @@ def spans(config: ScheduleConfig, steps: int, clock: TokenClock = STEP_CLOCK) ->
         decay = round(total * (1 if config.decay_ratio is None else config.decay_ratio))
     if config.decay_steps is not None:
         decay = max(0, total - clock.tokens_after(clock.step_reaching(total) - config.decay_steps))
-    return total, min(warmup, total), min(decay, total - min(warmup, total))
+    return total, warmup, decay
 
 
 def lr_factor(config: ScheduleConfig, steps: int, step: int, clock: TokenClock = STEP_CLOCK) -> float:
