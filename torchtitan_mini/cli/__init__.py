@@ -1,5 +1,7 @@
 """The `torchtitan-mini` program."""
 
+import atexit
+import gc
 import importlib
 import signal
 import sys
@@ -30,6 +32,7 @@ def main() -> None:
             sys.exit(f"Error: there is no command {command!r}\n{usage}")
         print(usage)
         return
+    atexit.register(gc.freeze)  # The last collections would else walk all that torch has imported, several times.
     try:
         start_logging()
         # Imported only now, so that no command waits for another's libraries.

@@ -1,5 +1,7 @@
 """One rank's process: what torchrun starts."""
 
+import atexit
+import gc
 import logging
 import os
 import signal
@@ -26,6 +28,7 @@ FLIGHT_RECORD_SECONDS = 5
 
 def main(argv: list[str]) -> None:
     exit_on_help(argv)
+    atexit.register(gc.freeze)  # The last collections would else walk all that torch has imported, several times.
     if "TORCHELASTIC_RUN_ID" in os.environ:
         launcher = int(os.environ.get(LAUNCHER_VARIABLE) or os.getppid())
         threading.Thread(target=_end_with, args=[launcher], daemon=True).start()
