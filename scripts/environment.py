@@ -64,7 +64,10 @@ def install(files: list) -> None:
         for folder in ("bin", "lib"):
             shutil.rmtree(VENV / folder, ignore_errors=True)
         subprocess.run([base, "-m", "venv", str(VENV)], stdout=sys.stderr, check=True)
-    subprocess.run([PYTHON, "-m", "pip", "install", *(f"-r{file}" for file in files)], stdout=sys.stderr, check=True)
+    pip = [PYTHON, "-m", "pip", "install", "--no-compile"]
+    subprocess.run([*pip, *(f"-r{file}" for file in files)], stdout=sys.stderr, check=True)
+    # pip would compile on one core. Like pip, this passes over files that are written for another Python.
+    subprocess.run([PYTHON, "-W", "ignore", "-m", "compileall", "-qq", "-j0", VENV / "lib"], stdout=sys.stderr)
     for file in files:
         stamp(file).write_text(file.read_text())
     unfinished.unlink()
