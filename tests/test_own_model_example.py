@@ -45,6 +45,7 @@ def inside(example, monkeypatch):
     sys.modules.pop("gated_model", None)
 
 
+@pytest.mark.slow
 def test_one_curve_through_resumes_on_every_layout(example):
     moved = SMALL | {"job.dump_folder": example / "moved", "training.dataset_path": "text.txt"}
     on_ranks(4, train_inside, example, [moved | TP2 | {"training.steps": 2}])

@@ -98,6 +98,7 @@ def test_one_batch_of_noise_is_skipped_and_nothing_else_also_across_a_resume(tmp
     np.save(tmp_path / "tokens.npy", tokens)
     whole = settings | {"job.dump_folder": tmp_path / "whole"}
     log = run(whole)
+    run_until(30, settings)  # The guard begins to judge after 32 steps.
     run_until(40, settings | TP2, ranks=2)
     run_until(45, settings)
     run(settings)

@@ -44,10 +44,13 @@ def test_a_run_is_the_plain_loop(tiny_run):
     assert column(settings, "mfu") == [None] * 3
 
 
-def test_every_layout_reads_the_same_shuffled_tokens(tiny_run):
+@pytest.mark.parametrize(
+    "names", [["fsdp", "replicate"], pytest.param(["tp", "fsdp_tp", "hsdp"], marks=pytest.mark.slow)], ids="-".join
+)
+def test_every_layout_reads_the_same_shuffled_tokens(tiny_run, names):
     train(tiny_run)
     alone = column(tiny_run), column(tiny_run, "grad_norm")
-    for ranks, layout in (LAYOUTS[name] for name in ["fsdp", "replicate", "tp", "fsdp_tp", "hsdp"]):
+    for ranks, layout in (LAYOUTS[name] for name in names):
         train(tiny_run | layout, ranks)
         np.testing.assert_allclose([column(tiny_run), column(tiny_run, "grad_norm")], alone, rtol=1e-5)
 

@@ -87,7 +87,11 @@ def compare_gradients(folders, layouts):
                 assert_all_close(by_their_names(gradients, spec.model, weights.family), theirs, f"{case} {layout}")
 
 
-@pytest.mark.parametrize(("ranks", "layouts"), [(1, [{}, PER_OP]), (2, [TP2, CP2, PP2])], ids=["one", "two"])
+@pytest.mark.parametrize(
+    ("ranks", "layouts"),
+    [(1, [{}, PER_OP]), pytest.param(2, [TP2, CP2, PP2], marks=pytest.mark.slow)],
+    ids=["one", "two"],
+)
 def test_every_gradient_is_transformers(folders, ranks, layouts):
     on_ranks(ranks, compare_gradients, folders, layouts)
 

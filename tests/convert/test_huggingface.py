@@ -66,7 +66,9 @@ def test_a_folder_from_transformers_4(folder, rope):
     assert_same_logits(folder, theirs)
 
 
-@pytest.mark.parametrize(("ranks", "layout", "tied"), [(3, {}, True), (4, TP2, False)])
+@pytest.mark.parametrize(
+    ("ranks", "layout", "tied"), [(3, {}, True), pytest.param(4, TP2, False, marks=pytest.mark.slow)]
+)
 def test_a_run_starts_at_transformers_loss_and_gives_the_weights_back(tiny_run, tmp_path, ranks, layout, tied):
     folder = save_their_llama(tmp_path / "in", torch.bfloat16, "20KB", tie_word_embeddings=tied)
     settings = {"training.global_batch_size": 12, "optimizer.lr": 0, "checkpoint.enable": True}

@@ -33,6 +33,7 @@ def test_the_frozen_forward_pass_is_transformers(tmp_path, settings):
     torch.testing.assert_close(ours, their_model(tmp_path / "out")(input_ids).logits, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_the_deepest_model_passes_with_room_for_another_machines_rounding(monkeypatch):
     spec, weight = spec_for({"model.n_layers": 126, "model.head_dim": 128, "training.seq_len": 2048}), probe._weight
     stored = probe.probe(spec.model, 2048)

@@ -6,6 +6,7 @@ from collections import Counter
 from pathlib import Path
 
 import pyarrow.parquet
+import pytest
 from support.corpora import (
     byte_tokens,
     chat_tokenizer,
@@ -127,6 +128,7 @@ print(json.dumps(run_steps(2, 2, dataset="open/text", seq_len=16, state=json.loa
 """
 
 
+@pytest.mark.slow
 def test_a_resume_reads_the_revision_of_the_first_start(hub, tmp_path):
     def run(state, cache):
         environment = hub.environment | {"TORCHTITAN_MINI_CACHE": str(tmp_path / cache)}

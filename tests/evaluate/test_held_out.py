@@ -138,7 +138,11 @@ def one_rank(tmp_path_factory):
     return settings, run(settings)
 
 
-@pytest.mark.parametrize("layout", [None, TP2, PP2 | CP2], ids=["one", "fsdp-tp", "pipeline-context"])
+@pytest.mark.parametrize(
+    "layout",
+    [None, *(pytest.param(each, marks=pytest.mark.slow) for each in (TP2, PP2 | CP2))],
+    ids=["one", "fsdp-tp", "pipeline-context"],
+)
 def test_each_figure_is_a_plain_loops(one_rank, tmp_path, layout):
     settings, log = one_rank
     if layout:

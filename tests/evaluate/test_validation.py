@@ -50,7 +50,11 @@ def losses_with_unequal_shares(layouts):
         ]
 
 
-@pytest.mark.parametrize(("ranks", "layouts"), [(2, [{}, REPLICATE2]), (4, [TP2, CP2, PP2])], ids=["two", "four"])
+@pytest.mark.parametrize(
+    ("ranks", "layouts"),
+    [(2, [{}, REPLICATE2]), pytest.param(4, [TP2, CP2, PP2], marks=pytest.mark.slow)],
+    ids=["two", "four"],
+)
 def test_ranks_that_run_out_of_data_hold_no_one_up(ranks, layouts):
     model = plain_model(spec_for({}))
     expected = [plain_loss(model, np.concatenate(own_batches(a, 0) + own_batches(b, 1))) for a, b in SHARES]

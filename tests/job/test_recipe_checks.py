@@ -92,6 +92,7 @@ def test_phases_need_checkpoints(recipe):
         check_at_launch(recipe({"start_step": 4}, keys={"checkpoint.enable": False}))
 
 
+@pytest.mark.slow
 def test_plan_and_the_start_know_the_memory_of_each_phase(recipe):
     settings = recipe({"start_step": 5, "training.seq_len": 2048, "training.local_batch_size": 4})
     report = json.loads(command("plan", *flags(settings), "--gpus", 1, "--card", "cpu", "--json"))

@@ -96,6 +96,7 @@ def test_tensorboard_has_one_curve_and_the_boundaries(whole):
     assert [each.step for each in events.Tensors("phases/text_summary")] == [1, 4, 7]
 
 
+@pytest.mark.slow
 def test_kills_around_each_boundary_end_on_the_unbroken_curve_and_keep_each_phases_end(whole, tmp_path):
     settings = whole[0] | {"job.dump_folder": tmp_path, "checkpoint.keep_latest_k": 1, "job.check_memory": False}
     for last in (3, 6):

@@ -70,16 +70,19 @@ def compare_everything(variants):
 LAYOUTS = [
     REPLICATE2 | FULL | {"training.enable_cpu_offload": True, "model.tie_embeddings": True},
     TP2 | PER_OP,
-    CP2 | TP2 | FULL | MASKED | {"model.head_dim": 16},
     PP2 | CP2,
+    CP2 | TP2 | FULL | MASKED | {"model.head_dim": 16},
     PP2 | TP2 | {SCHEDULE: "Interleaved1F1B"},
     PP2 | {SCHEDULE: "ZBVZeroBubble"},
 ]
 
 
 @pytest.mark.parametrize("gpu", [False, pytest.param(True, marks=pytest.mark.cuda)])
-def test_every_layout_gives_its_gradients_sums_and_buffers(gpu):
-    on_ranks(4, compare_everything, LAYOUTS, gpu=gpu)
+@pytest.mark.parametrize(
+    "layouts", [LAYOUTS[:3], pytest.param(LAYOUTS[3:], marks=pytest.mark.slow)], ids=["each", "more"]
+)
+def test_every_layout_gives_its_gradients_sums_and_buffers(layouts, gpu):
+    on_ranks(4, compare_everything, layouts, gpu=gpu)
 
 
 @pytest.mark.slow

@@ -116,32 +116,24 @@ def compare_each(variants):
     ("ranks", "variants"),
     [
         (1, [{}, PER_OP | DEEPSEEK, FULL | {"model.moe.route_norm": True, "model.moe.num_shared_experts": 0}]),
-        (
-            4,
-            [
-                EP4,
-                EP2 | FULL,
-                EP2 | REPLICATE2 | PER_OP,
-                EP2 | TP2 | DEEPSEEK,
-                EP2 | CP2,
-                EP2 | PP2,
-                EP2 | ZBV,
-                EP2 | CP2 | TP2,
-            ],
-        ),
-        # With fewer experts than ranks, FSDP shards them along another dimension.
-        (
+        (4, [EP4, EP2 | FULL, EP2 | REPLICATE2 | PER_OP, EP2 | TP2 | DEEPSEEK, EP2 | PP2]),
+        pytest.param(
             4,
             [
                 TP2,
                 CP2 | PP2,
+                EP2 | CP2,
+                EP2 | ZBV,
+                EP2 | CP2 | TP2,
+                # With fewer experts than ranks, FSDP shards them along another dimension.
                 {"model.moe.num_experts": 2},
                 EP2 | {"model.moe.num_experts": 2},
                 TP2 | {"model.moe.num_experts": 3},
             ],
+            marks=pytest.mark.slow,
         ),
     ],
-    ids=["one", "expert", "without"],
+    ids=["one", "expert", "others"],
 )
 def test_every_gradient_and_bias_is_a_plain_loops(ranks, variants, gpu):
     on_ranks(ranks, compare_each, variants, gpu=gpu)
@@ -224,10 +216,12 @@ def muon_steps(layouts):
             assert not any("router" in name for name in step.model.matrices)
 
 
+@pytest.mark.slow
 def test_muon_orthogonalises_each_expert_alone():
     on_ranks(4, muon_steps, [EP2 | TP2, EP4, REPLICATE2, {"model.moe.num_experts": 2}])
 
 
+@pytest.mark.slow
 def test_a_run_goes_on_under_other_expert_degrees_on_the_same_curve(tmp_path):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 

@@ -46,6 +46,7 @@ def losses_with(variants):
             assert losses[1][0] == pytest.approx(losses[0][0], rel=0.02) and losses[1][1] < losses[1][0] - 0.05
 
 
+@pytest.mark.slow
 def test_float8_muon_and_bfloat16_take_biases_latents_and_experts():
     float8 = {"model.converters": "float8", "quantize.linear.float8.emulate": True}
     wide, sparse = TP2 | {"model.ffn_hidden_dim": 64}, {"model.moe.num_experts": 4, "model.moe.num_shared_experts": 1}

@@ -59,7 +59,9 @@ def compare_with_one_process(layout, variants):
             assert_all_close(whole_weights(step), dict(model.named_parameters()), variant, atol=1e-5)
 
 
-@pytest.mark.parametrize("name", LAYOUTS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * name.endswith("_tp")) for name in LAYOUTS]
+)
 def test_every_layout_gives_the_one_process_update(name):
     ranks, layout = LAYOUTS[name]
     # A width of 30 leaves 4 ranks uneven shards.

@@ -9,7 +9,12 @@ from support.ranks import on_ranks
 from support.sharded import builder, own_micro_batches, whole_weights
 from torch.distributed.tensor import DTensor
 
-MATRIX_LAYOUTS = ["one", "fsdp", "tp", "fsdp_tp"]
+MATRIX_LAYOUTS = [
+    "one",
+    "fsdp",
+    pytest.param("tp", marks=pytest.mark.slow),
+    pytest.param("fsdp_tp", marks=pytest.mark.slow),
+]
 CELLS = list(itertools.product(["Adam", "AdamW"], ["fused", "foreach", "for-loop"], [True, False]))
 FACTORS = [0, 0.5, 1, 0.5]
 RUN = {
@@ -118,7 +123,9 @@ def test_compiled_cells(layout):
 ADAMW_CELLS = [cell for cell in CELLS if cell[0] == "AdamW" and cell[2]]
 
 
-@pytest.mark.parametrize("layout", ["one", "fsdp_tp", "hsdp"])
+@pytest.mark.parametrize(
+    "layout", ["one", pytest.param("fsdp_tp", marks=pytest.mark.slow), pytest.param("hsdp", marks=pytest.mark.slow)]
+)
 def test_update_in_backward(layout):
     on_ranks(LAYOUTS[layout][0], check_cells, LAYOUTS[layout][1] | IN_BACKWARD, ADAMW_CELLS)
 

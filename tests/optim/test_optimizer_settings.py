@@ -127,7 +127,7 @@ def compare_factory_with_plain_sgd(settings):
     "settings",
     [
         {"training.max_norm": 0.01, "training.global_batch_size": 12},
-        {"training.max_norm": 0, "optimizer.early_step_in_backward": True},
+        pytest.param({"training.max_norm": 0, "optimizer.early_step_in_backward": True}, marks=pytest.mark.slow),
     ],
 )
 def test_a_factory_is_called_after_sharding_and_trains_each_group_at_its_rate(settings):

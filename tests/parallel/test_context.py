@@ -23,6 +23,7 @@ def test_context_two_gives_the_plain_gradient():
     on_ranks(2, compare_variants, CP2, variants)
 
 
+@pytest.mark.slow
 def test_context_composes_with_fsdp_replicas_and_tp():
     on_ranks(4, compare_variants, CP2, [MASKED, REPLICATE2, TP2 | MASKED | PER_OP, {DEGREE: 4}])
 
@@ -50,6 +51,7 @@ def bytes_kept_for_the_backward_pass(degrees):
         return [measure(degree) for degree in degrees]
 
 
+@pytest.mark.slow
 def test_activations_fall_with_the_degree():
     one, two, four = on_ranks(4, bytes_kept_for_the_backward_pass, [1, 2, 4])[0]
     # Attention's result is kept both before and after the exchange, which adds a twentieth.

@@ -149,6 +149,7 @@ def compare_on_four_ranks():
         assert {E4M3, E5M2} <= set(gathered)
 
 
+@pytest.mark.slow
 def test_fsdp_with_tensor_parallelism_gives_the_gradient_by_hand():
     on_ranks(4, compare_on_four_ranks)
 

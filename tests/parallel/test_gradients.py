@@ -101,7 +101,7 @@ def shards_after_five_steps(layout):
         return [((name, str(shard_box(p, rank))), local(p)) for name, p in step.model.module.named_parameters()]
 
 
-@pytest.mark.parametrize("name", ["hsdp", "replicate_tp"])
+@pytest.mark.parametrize("name", ["hsdp", pytest.param("replicate_tp", marks=pytest.mark.slow)])
 def test_copies_of_a_shard_stay_bit_equal(name):
     ranks, layout = LAYOUTS[name]
     shards = [shard for rank in on_ranks(ranks, shards_after_five_steps, layout) for shard in rank]

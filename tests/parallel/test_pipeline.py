@@ -50,7 +50,11 @@ def test_every_schedule_gives_the_plain_gradient():
     on_ranks(2, compare_variants, PIPELINE, variants)
 
 
-@pytest.mark.parametrize("other", [{}, REPLICATE2, TP2, CP2], ids=["fsdp", "replicate", "tp", "context"])
+@pytest.mark.parametrize(
+    "other",
+    [{}, REPLICATE2, *(pytest.param(each, marks=pytest.mark.slow) for each in (TP2, CP2))],
+    ids=["fsdp", "replicate", "tp", "context"],
+)
 def test_a_pipeline_composes(other):
     two_a_rank = {"training.local_batch_size": 2}
     on_ranks(4, compare_variants, PIPELINE | other | two_a_rank, [MASKED | TIED, INTERLEAVED, ZBV | TIED])
@@ -129,6 +133,7 @@ def weights_after_two_steps(layout, variants):
         return [whole_weights(step) for _, step in runs]
 
 
+@pytest.mark.slow
 def test_optimizers_update_as_without_a_pipeline():
     batch = {"training.global_batch_size": 4, "training.local_batch_size": 2, "optimizer.eps": 1e-4}
     variants = [
@@ -157,6 +162,7 @@ def test_thirty_two_micro_batches_keep_the_accuracy_of_one_in_bfloat16():
     on_ranks(2, bfloat16_errors)
 
 
+@pytest.mark.slow
 def test_a_run_goes_from_pipeline_and_tp_to_fsdp_and_context_to_one_rank(tmp_path):
     settings = saving_run(tmp_path) | {"model.n_layers": 3, "metrics.log_freq": 1, "optimizer.eps": 1e-4}
     settings |= {"validation.enable": True, "validation.dataset_path": write_tokens(tmp_path / "held-out.npy", 100, 1)}

@@ -141,7 +141,7 @@ def test_the_split_has_the_sizes_of_the_state():
     assert on_device(offloaded) == pytest.approx(on_device(found) - 4 * shard, rel=1e-6)
 
 
-@pytest.mark.parametrize(("mode", "measured_gib"), [("selective", 41.4), ("none", 54.9)])
+@pytest.mark.parametrize(("mode", "measured_gib"), [("selective", 41.4), pytest.param("none", 54.9, marks=slow)])
 def test_the_compiled_8b_is_near_what_an_h200_held(mode, measured_gib):
     spec = spec_from({"job.config_file": "llama3_8b", "activation_checkpoint.mode": mode}, 8)
     assert estimate(spec, GPU, whole=True).peak / GIB == pytest.approx(measured_gib, rel=0.05)
@@ -190,6 +190,7 @@ def test_the_command_prints_only_the_object_and_needs_no_download(tmp_path):
     assert answer["peak_gib"] == pytest.approx(sum(answer["memory_gib"].values()))
 
 
+@slow
 def test_a_stream_on_many_ranks_gets_the_lanes_that_the_trainer_asks_for(run):
     settings = ONE_8B_LAYER | {"model.n_heads": 1, "model.n_kv_heads": 1, "model.dim": 128}
     answer = run(settings, "--gpus 128 --card H100 --search", "--json")
@@ -205,6 +206,7 @@ def test_days_follow_from_the_mfu_and_the_card(run):
     assert (answer["gpu_hours"], answer["days"]) == pytest.approx((seconds / 3600, seconds / 8 / 86400))
 
 
+@slow
 def test_a_search_ends_with_lines_that_fit_when_pasted(run, tmp_path):
     settings, cluster = NARROW | {"training.local_batch_size": 8}, "--gpus 2 --gpu-memory-gib 0.12"
     answer = run(settings, cluster, "--search", "--json")

@@ -31,6 +31,7 @@ def compare_as_a_new_process():
     return multiprocessing.get_start_method()
 
 
+@pytest.mark.slow
 def test_ranks_started_as_for_cuda_are_no_forks_and_train():
     assert on_ranks(2, compare_as_a_new_process, gpu=True) == ["spawn"] * 2
 
