@@ -1,14 +1,16 @@
-"""What the fork server imports once, so that no rank has to."""
+"""What the fork server imports, so that no rank has to. Not the hub client, which reads variables as it loads."""
 
 import gc
 import importlib
-import pkgutil
 
-import torchtitan_mini
-
-LIBRARIES = [
+MODULES = [
     "pytest",
+    "torchtitan_mini.trainer",
+    "torchtitan_mini.launch.agreement",
+    "torchtitan_mini.launch.lock",
+    "torchtitan_mini.launch.worker",
     "torch.distributed.checkpoint",
+    "torch.distributed.pipelining",
     # A first compilation would import these.
     "torch._inductor.compile_fx",
     "torch._inductor.codegen.cpp",
@@ -18,8 +20,5 @@ LIBRARIES = [
 ]
 
 gc.set_threshold(50_000)
-for module in pkgutil.walk_packages(torchtitan_mini.__path__, "torchtitan_mini."):
-    if not module.name.endswith("__main__"):
-        importlib.import_module(module.name)
-for name in LIBRARIES:
+for name in MODULES:
     importlib.import_module(name)
