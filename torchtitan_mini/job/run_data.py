@@ -11,7 +11,7 @@ from torchtitan_mini.config.schema import Source
 from torchtitan_mini.data.history import State, fresh_state, state_of_first_release
 from torchtitan_mini.data.listing import Listings
 from torchtitan_mini.data.places import AFRESH, OtherData
-from torchtitan_mini.data.sources import is_stream, training_sections
+from torchtitan_mini.data.sources import is_at_url, is_stream, training_sections
 from torchtitan_mini.job import resume
 from torchtitan_mini.job.held_out import HeldOut, open_held_out, validation_sources
 from torchtitan_mini.job.recipe import PhaseSpec
@@ -19,13 +19,7 @@ from torchtitan_mini.utils.errors import UserError, prefixed
 
 
 class RunData:
-    def __init__(
-        self,
-        phase: PhaseSpec,
-        dp_degree: int,
-        catalog: data.Catalog,
-        checkpoint: Checkpoint | None,
-    ) -> None:
+    def __init__(self, phase: PhaseSpec, dp_degree: int, catalog: data.Catalog, checkpoint: Checkpoint | None) -> None:
         self._phase, self._config, self._dp_degree = phase, phase.config, dp_degree
         self.catalog, self._checkpoint, self._saved = catalog, checkpoint, fresh_state()
         if checkpoint:
@@ -37,18 +31,19 @@ class RunData:
                 catalog.listings.revisions |= self._saved.get("revisions", {})
 
     @cached_property
-    def _sources(self) -> list[tuple[Source, str]]:
+    def sources(self) -> list[tuple[Source, str]]:
         training = self._config.training
         sources = zip(data.training_sources(training), training_sections(training), strict=True)
         return [*sources, *((each.source, each.section) for each in validation_sources(self._config))]
 
     @property
     def has_stream(self) -> bool:
-        return any(is_stream(source) for source, _ in self._sources)
+        """Or token files at a URL: a rank may have to wait for either."""
+        return any(is_stream(source) or is_at_url(source) for source, _ in self.sources)
 
     def list_streams(self) -> Listings:
         """All that has to be asked of the hub's API, for one rank to do."""
-        for source, section in self._sources:
+        for source, section in self.sources:
             if is_stream(source):
                 self.catalog.open(source, section, self._config.training.seq_len)
         return self.catalog.listings
