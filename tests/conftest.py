@@ -8,7 +8,7 @@ import pytest
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 # Inductor's scalar kernels for a CPU take half as long to write and to build, and need no probe of the processor.
-# tests/utils/test_devices.py checks the vectorised ones.
+# A few tests turn the vectorised ones on again, through support/kernels.py.
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
 os.environ.setdefault("AOT_INDUCTOR_ENABLE_LINE_TABLES", "0")
 for name in ("NGPU", "CONFIG_FILE", "LOG_RANK", "NNODES"):

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from support.kernels import use_vectorised_kernels
 from support.plain import assert_all_close, plain_model, spec_for
 from support.ranks import metrics, on_ranks, train
 from support.runs import check_at_launch
@@ -48,6 +49,7 @@ def test_packed_documents_have_the_loss_and_gradient_that_they_have_alone(gpu):
 
 
 def compare_kernels():
+    use_vectorised_kernels()  # FlexAttention has no others.
     documents = torch.stack([torch.arange(512) // 200, torch.zeros(512, dtype=torch.int64)])
     mask = block_mask(documents)
     # Of the 10 causal blocks of 128 x 128, two lie between documents in the first row.

@@ -4,6 +4,7 @@ from dataclasses import asdict
 
 import pytest
 import torch
+from support.kernels import use_vectorised_kernels
 from support.plain import CP2, FULL, MASKED, PER_OP, PP2, TP2, global_batch, plain_model, spec_for
 from support.ranks import on_ranks
 from support.sharded import builder, compare_variants, own_micro_batches
@@ -77,6 +78,7 @@ def test_per_op_checkpointing_repeats_no_product_with_a_bias():
 
 
 def compare_window_kernels():
+    use_vectorised_kernels()  # FlexAttention has no others.
     documents, cpu = torch.arange(1024)[None] // 600, torch.device("cpu")
     q, (k, v) = torch.randn(1, 4, 1024, 16), torch.randn(2, 1, 2, 1024, 16)
     # Of the 36 causal blocks of 128 x 128, a window of 100 touches the diagonal and the one beside it.

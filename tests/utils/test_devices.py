@@ -6,10 +6,10 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
+from support.kernels import use_vectorised_kernels
 from support.plain import PER_OP, assert_all_close, global_batch, plain_backward, plain_model
 from support.ranks import metrics, on_ranks, rank_variables, train
 from support.sharded import builder, compare_variants, own_micro_batches, step_and_gradients, whole_weights
-from torch._inductor import cpu_vec_isa
 
 from torchtitan_mini.model.attention import attend
 from torchtitan_mini.utils import device as devices
@@ -71,10 +71,7 @@ def test_eager_bfloat16_gradients(gpu):
 
 
 def compare_compiled_as_a_user_would():
-    """With the kernels that inductor chooses for this processor, where the other tests take scalar ones."""
-    torch._inductor.config.cpp.vec_isa_ok = None
-    cpu_vec_isa.valid_vec_isa_list.cache_clear()
-    assert cpu_vec_isa.pick_vec_isa() or torch.backends.cpu.get_cpu_capability() == "DEFAULT"
+    use_vectorised_kernels()
     compare_bfloat16_with_float32(PER_OP | {"compile.enable": True})
 
 

@@ -1,0 +1,11 @@
+"""Inductor writes scalar kernels for a CPU in the tests (see conftest.py), unless a rank asks for more."""
+
+import torch
+from torch._inductor import config, cpu_vec_isa
+
+
+def use_vectorised_kernels():
+    """For the rest of this process, as in a user's run."""
+    config.cpp.vec_isa_ok = None
+    cpu_vec_isa.valid_vec_isa_list.cache_clear()
+    assert cpu_vec_isa.pick_vec_isa() or torch.backends.cpu.get_cpu_capability() == "DEFAULT"
