@@ -97,7 +97,8 @@ def _share_one_gloo_device():
     # A device reads from the environment, as it is made, whether it connects lazily.
     device = functools.cache(lambda lazy: ProcessGroupGloo.create_default_device())
 
-    def on_the_shared_device(self, store, rank, size, timeout):
+    def on_the_shared_device(self, store, rank, size, timeout, enable_reconfigure=False):
+        assert not enable_reconfigure  # Newer versions of torch pass it.
         options = ProcessGroupGloo._Options()
         options._devices, options._timeout = [device(os.environ.get("TORCH_GLOO_LAZY_INIT"))], timeout
         initialize(self, store, rank, size, options)
