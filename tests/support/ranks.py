@@ -93,14 +93,14 @@ def _share_one_gloo_device():
     """Each device has a thread that wakes 100 times a second. With one for each group, they can take a whole core."""
     from torch.distributed import ProcessGroupGloo
 
-    initialize = ProcessGroupGloo.__init__
-    # A device reads from the environment, as it is made, whether it connects lazily.
-    device = functools.cache(lambda lazy: ProcessGroupGloo.create_default_device())
+    initialize, shared = ProcessGroupGloo.__init__, functools.cache(ProcessGroupGloo.create_default_device)
 
     def on_the_shared_device(self, store, rank, size, timeout, enable_reconfigure=False):
         assert not enable_reconfigure  # Newer versions of torch pass it.
+        # Groups that connect lazily would hang on one device.
+        device = ProcessGroupGloo.create_default_device() if os.environ.get("TORCH_GLOO_LAZY_INIT") else shared()
         options = ProcessGroupGloo._Options()
-        options._devices, options._timeout = [device(os.environ.get("TORCH_GLOO_LAZY_INIT"))], timeout
+        options._devices, options._timeout = [device], timeout
         initialize(self, store, rank, size, options)
 
     ProcessGroupGloo.__init__ = on_the_shared_device
