@@ -8,7 +8,6 @@ import subprocess
 import sys
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from unittest import mock
 
@@ -139,15 +138,15 @@ def beats_in_each_state(folder):
     heart, file, is_clear = heartbeat.Heartbeat(), folder / str(os.getpid()), threading.Event()
     heart.start(folder, rank=0)
 
-    def observe():
+    def observe(name):
         first = last = heartbeat.read_beat(file).number
         quiet = 0
         while last < first + 12 and quiet < 8:
             time.sleep(0.25)
             last, before = heartbeat.read_beat(file).number, last
             quiet = quiet + 1 if last == before else 0
+        found[name] = quiet == 0
         is_clear.set()
-        return quiet == 0
 
     def spin():
         while not is_clear.is_set():
@@ -157,9 +156,9 @@ def beats_in_each_state(folder):
         while not is_clear.wait(0.05):
             pass
 
-    def in_thread(name, work):
-        with ThreadPoolExecutor(1, name) as pool:
-            pool.submit(work).result()
+    def in_thread(work, daemon):
+        (thread := threading.Thread(target=work, daemon=daemon)).start()
+        thread.join()
 
     def in_child():
         with ExitStack() as stack:
@@ -170,19 +169,17 @@ def beats_in_each_state(folder):
         "blocked": is_clear.wait,
         "waiting for others": heart.waiting()(is_clear.wait),
         "computing": spin,
-        "computing in another thread": lambda: in_thread("autograd", spin),
+        "computing in another thread": lambda: in_thread(spin, daemon=True),
         "compiling in a child": in_child,
-        "saving slowly": lambda: in_thread("checkpoint", trickle),
-        "blocked beside a library's idle thread": lambda: in_thread("library", trickle),
+        "saving slowly": lambda: in_thread(trickle, daemon=False),
+        "blocked beside a library's idle thread": lambda: in_thread(trickle, daemon=True),
         "spinning in a step that is overdue": lambda: (heart.enter("in step 2", 1, most_seconds=0), spin()),
     }
     found = {}
-    with ThreadPoolExecutor(1) as observer:
-        for name, state in states.items():
-            is_clear.clear()
-            beats = observer.submit(observe)
-            state()
-            found[name] = beats.result()
+    for name, state in states.items():
+        is_clear.clear()
+        threading.Thread(target=observe, args=[name], daemon=True).start()
+        state()
     return found
 
 

@@ -19,7 +19,6 @@ import psutil
 BEAT_SECONDS, BEAT_BYTES = 0.5, 256
 # Libraries' idle threads poll, which takes far less of a core than this.
 BUSY_SHARE = 0.1
-SAVING_THREAD = "checkpoint"
 STARTING = "before the first step"
 
 
@@ -46,7 +45,6 @@ class Heartbeat:
         self._file: int | None = None
         self._waiting: set[object] = set()
         self._since, self._most_seconds = time.monotonic(), math.inf
-        self._clocks: dict[threading.Thread, int] = {}
         self._readings: dict[str, float] = {}
 
     def start(self, folder: Path, rank: int) -> None:
@@ -89,7 +87,7 @@ class Heartbeat:
         """Cheapest first. A backward pass runs on autograd's own thread, and a compiler in a child process."""
         busy = BUSY_SHARE * BEAT_SECONDS
         return (
-            self._growth("own threads", self._seconds_of_own_threads()) != 0
+            self._growth("own threads", _seconds_of_own_threads()) != 0
             or self._growth("process", time.process_time() - time.thread_time()) > busy
             or self._growth("children", _seconds_of_children()) > busy
         )
@@ -98,16 +96,16 @@ class Heartbeat:
         before, self._readings[name] = self._readings.get(name, 0.0), seconds
         return seconds - before
 
-    def _seconds_of_own_threads(self) -> float:
-        """Exact, so that a save that trickles to a slow disk counts as work."""
-        seconds = 0.0
-        for thread in threading.enumerate():
-            if thread.ident and (thread is threading.main_thread() or thread.name.startswith(SAVING_THREAD)):
-                with suppress(OSError):  # It has just ended.
-                    if thread not in self._clocks:
-                        self._clocks[thread] = time.pthread_getcpuclockid(thread.ident)
-                    seconds += time.clock_gettime(self._clocks[thread])
-        return seconds
+
+def _seconds_of_own_threads() -> float:
+    """Exact, so that a save that trickles to a slow disk counts as work. Threads that only poll are daemons."""
+    seconds = 0.0
+    for thread in threading.enumerate():
+        if thread.native_id and not thread.daemon:
+            # Linux's number for that thread's CPU clock. pthread_getcpuclockid may crash if it has just ended.
+            with suppress(OSError):
+                seconds += time.clock_gettime(~thread.native_id << 3 | 6)
+    return seconds
 
 
 def _seconds_of_children() -> float:
