@@ -1,5 +1,6 @@
 import gc
 import os
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -13,6 +14,9 @@ os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
 os.environ.setdefault("AOT_INDUCTOR_ENABLE_LINE_TABLES", "0")
 for name in ("NGPU", "CONFIG_FILE", "LOG_RANK", "NNODES"):
     os.environ.pop(name, None)
+# Where ranks share cores, gloo's polling thread would else preempt the very thread that it waits for.
+with suppress(OSError, AttributeError):
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 # At the usual threshold, the collector walks all that torch and transformers have imported again and again.
 gc.set_threshold(50_000)
 
