@@ -10,6 +10,7 @@ which is how to try a wheel. The bucket is on loopback in both modes.
 That takes ten minutes or so, and downloads a model. Each folder keeps its `transcript.log`.
 """
 
+import logging
 import os
 import re
 import shlex
@@ -38,6 +39,8 @@ FENCE = re.compile(r"^```([^\n]*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 FIGURE = r"\d(?:[\d,.]*\d)?(?:e[-+]\d+)?[KM]?"
 
 SHORT = {"seq_len = 128": "seq_len = 16"}
+THIN = {"dim = 64": "dim = 32", "n_layers = 2": "n_layers = 1"}
+SMALL_HOLDOUT = {"holdout = 0.002": "holdout = 0.0001"}
 ONE_PASS = {"local_batch_size = 4": "local_batch_size = 8"}
 SMALLER = {
     "first-model": SHORT | ONE_PASS | {"[a-z]*.py": "[a-c]*.py", "dim = 128": "dim = 32", "0.02": "0.002"},
@@ -46,14 +49,13 @@ SMALLER = {
     "phases": SHORT
     | {f'"{count}K"': str(count * 125) for count in (20, 50, 100, 300, 400)}
     | {"holdout = 0.02": "holdout = 0.001"},
-    "sparse-model": SHORT | {"holdout = 0.002": "holdout = 0.0001"},
-    "own-architecture": SHORT | {"holdout = 0.002": "holdout = 0.0001"},
-    "cluster": SHORT | {"holdout = 0.002": "holdout = 0.0001", "dim = 64": "dim = 32", "n_layers = 2": "n_layers = 1"},
+    "sparse-model": SHORT | SMALL_HOLDOUT | THIN,
+    "own-architecture": SHORT | SMALL_HOLDOUT | THIN,
+    # Restarts need the launcher, which a forked command does without.
+    "cluster": SHORT | SMALL_HOLDOUT | THIN | {"folder alone": "folder alone --job.max_restarts 0"},
     # Shorter sequences are too noisy for the guard to tell the spike.
-    "loss-spikes": {"dim = 64": "dim = 32", "n_layers = 2": "n_layers = 1"},
-    "make-it-fast": SHORT
-    | {"--compile.enable": "--compile.enable --compile.backend eager"}
-    | {"--card RTX-4090": "--card RTX-4090 --compile.no-enable"},
+    "loss-spikes": THIN,
+    "make-it-fast": SHORT | {"--compile.enable": "--compile.enable --compile.backend eager"},
 }
 CHECKED_LAYOUTS = [Layout(shard=4), Layout(shard=2, context=2)]
 # A folder of this name is read in place of the hub's model.
@@ -104,8 +106,10 @@ def _command(argv, folder, transcript, earlier_starts):
             os.environ[STARTS_VARIABLE] = str(earlier_starts)
         start_logging(os.environ["RANK"] == "0")
         return worker.run(argv[1:])
-    gradient_check.LAYOUTS = CHECKED_LAYOUTS
-    torch.multiprocessing.spawn = partial(torch.multiprocessing.start_processes, start_method="fork")
+    if argv[0] == "check":
+        logging.disable(logging.INFO)  # Its ranks would inherit the log, which they do not when they are spawned.
+        gradient_check.LAYOUTS = CHECKED_LAYOUTS
+        torch.multiprocessing.spawn = partial(torch.multiprocessing.start_processes, start_method="fork")
     sys.argv = ["torchtitan-mini", *argv]
     try:
         cli.main()
@@ -139,7 +143,7 @@ def missing_line(shown, output):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("guide", GUIDES, ids=lambda guide: guide.stem)
-def test_a_guide_prints_what_it_shows(guide, tmp_path, request):
+def test_a_guide_prints_what_it_shows(guide, tmp_path, request, monkeypatch):
     folder, transcript = tmp_path / "empty", tmp_path / "transcript.log"
     folder.mkdir()
     transcript.touch()
@@ -148,6 +152,7 @@ def test_a_guide_prints_what_it_shows(guide, tmp_path, request):
     environment = os.environ | NO_GPUS | {"MASTER_PORT": free_port()}
     blocks = FENCE.findall(guide.read_text())
     if not AS_WRITTEN:
+        monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")  # Each gloo group then has its own device, as in a real job.
         (program := tmp_path / "torchtitan-mini").write_text('#!/bin/sh\nexec python -m torchtitan_mini "$@"\n')
         program.chmod(0o755)
         environment["PATH"] = f"{tmp_path}:{Path(sys.executable).parent}:{environment['PATH']}"
