@@ -7,6 +7,9 @@ A run has three phases, and their boundaries lie where the kills fall. After eac
 lists must pass its checksums, and none that was reported as saved may be lost. The seed decides each kill's layout,
 victim and trigger. Where exactly it lands also depends on the machine's timing.
 
+The dense runs must agree with an unbroken run on one rank. In a sparse model, another layout's rounding sooner or later
+sends a token to another expert. So those must equal, bit for bit, a run that changes layout at the same steps unkilled.
+
 The ranks are forked from a process that has imported torch, which saves most of a start's time. So no launcher takes
 part, and the lease of a machine that is gone expires after a second. It needs the `test` extra.
 """
@@ -31,6 +34,7 @@ sys.path[:0] = [str(ROOT), str(ROOT / "tests")]
 os.environ.update(CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1", PYTHONPATH=os.pathsep.join(sys.path[:2]))
 
 from support.ranks import CONTEXT, flags, free_port, rank_variables  # noqa: E402
+from support.runs import run, run_until  # noqa: E402
 from support.s3 import Server  # noqa: E402
 
 from torchtitan_mini.checkpoint import lease  # noqa: E402
@@ -158,6 +162,7 @@ class KilledRun:
         self.place = f"{server.new_bucket()}/run" if server else str(root / "checkpoint")
         self._settings = settings | recipe(kills) | {"checkpoint.folder": self.place}
         self._machine, self._newest, self.counts = 0, 0, Counter[str]()
+        self._layout_up_to: dict[int, str] = {}
         root.mkdir()
 
     @property
@@ -165,7 +170,7 @@ class KilledRun:
         return self._root / f"machine-{self._machine}"
 
     def start(self, layout: str, mode: str) -> Job:
-        ranks, degrees = self._layouts[layout]
+        (ranks, degrees), self._layout = self._layouts[layout], layout
         own = {"job.dump_folder": self.dump_folder, "checkpoint.async_mode": mode}
         return Job(self._settings | degrees | own, ranks, self._root / "log")
 
@@ -203,7 +208,20 @@ class KilledRun:
         self._newest = max(steps, default=0)
         if self._newest < committed or {end for end in boundaries(self._kills) if end <= self._newest} - steps.keys():
             sys.exit(f"A checkpoint is lost. Step {committed} was saved, and {list(steps)} are left:\n{job.log}")
+        self._layout_up_to.setdefault(self._newest, self._layout)
         return self._names()
+
+    def without_kills(self) -> Path:
+        """Gives the folder of a run that takes each step on the layout whose step this run has kept."""
+        folder = self._root / "without-kills"
+        settings = SETTINGS | self._settings | {"job.dump_folder": folder, "checkpoint.folder": "checkpoint"}
+        for step, layout in self._layout_up_to.items():
+            ranks, degrees = self._layouts[layout]
+            if step == self._newest:
+                run(settings | degrees, ranks=ranks)
+            elif step:
+                run_until(step, settings | degrees, ranks=ranks)
+        return folder
 
     def _names(self) -> list[str]:
         folder = user_location(self.place)
@@ -219,24 +237,29 @@ def losses(folder: Path) -> list[tuple[int, float]]:
     return [(line["step"], line["loss"]) for line in lines]
 
 
-def soak(root: Path, model: str, kills: int, server: Server | None, draw: random.Random) -> tuple[Counter[str], float]:
-    """Gives the kills by kind, and the largest difference from the unbroken run."""
+def soak(root: Path, model: str, kills: int, server: Server | None, draw: random.Random) -> Counter[str]:
+    """Gives the kills by kind."""
     steps, unbroken, names = STEPS_A_KILL * (kills + 2), root / f"{model}-{kills}", list(MODELS[model][1])
     if not unbroken.exists():
-        settings = MODELS[model][0] | recipe(kills) | {"job.dump_folder": unbroken, "checkpoint.interval": steps}
-        Job(settings, 1, root / "log").wait_until(bool)
-    run = KilledRun(root / f"{model}-{'store' if server else 'disk'}", model, kills, server)
+        run(SETTINGS | MODELS[model][0] | recipe(kills) | {"job.dump_folder": unbroken, "checkpoint.interval": steps})
+    killed = KilledRun(root / f"{model}-{'store' if server else 'disk'}", model, kills, server)
     layouts = itertools.chain.from_iterable(draw.sample(names, len(names)) for _ in itertools.count())
     for _ in range(kills):
-        run.kill_once(next(layouts), draw)
-    (job := run.start(next(layouts), "disabled")).wait_until(bool)
+        killed.kill_once(next(layouts), draw)
+    (job := killed.start(next(layouts), "disabled")).wait_until(bool)
 
-    expected, found = losses(unbroken), losses(run.dump_folder)
+    found = losses(killed.dump_folder)
     if [step for step, _ in found] != list(range(1, steps + 1)):
         sys.exit(f"metrics.jsonl does not hold each step once: {[step for step, _ in found]}")
-    if set(left := run.check(job)) != {f"step-{step}" for step in (*boundaries(kills), steps)}:
+    if set(left := killed.check(job)) != {f"step-{step}" for step in (*boundaries(kills), steps)}:
         sys.exit(f"The last checkpoint of each phase alone should be left, not {left}")
-    return run.counts, max(abs(ours - theirs) for (_, ours), (_, theirs) in zip(found, expected, strict=True))
+    worst = max(abs(ours - theirs) for (_, ours), (_, theirs) in zip(found, losses(unbroken), strict=True))
+    print(f"{model}, {'in a store' if server else 'on a disk'}: {steps} losses, at most {worst:.1e} from unbroken")
+    if model == "dense" and not worst <= TOLERANCE:
+        sys.exit(f"That is more than {TOLERANCE}")
+    if model == "sparse" and found != losses(killed.without_kills()):
+        sys.exit("They differ from those of a run on the same layouts without kills")
+    return killed.counts
 
 
 def main() -> None:
@@ -248,15 +271,11 @@ def main() -> None:
     with suppress(OSError, AttributeError):
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     os.environ.update((server := Server()).environment)
-    draw, counts, differences = random.Random(arguments.seed), Counter[str](), []
+    draw, counts = random.Random(arguments.seed), Counter[str]()
     with tempfile.TemporaryDirectory() as root:
         for number, (model, store) in enumerate(itertools.product(MODELS, (None, server))):
-            own, worst = soak(Path(root), model, kills := (arguments.kills + number) // 4, store, draw)
-            print(f"{model}, {'in a store' if store else 'on a disk'}: {kills} kills, losses at most {worst:.1e} apart")
-            counts, differences = counts + own, [*differences, worst]
+            counts += soak(Path(root), model, (arguments.kills + number) // 4, store, draw)
     print(f"{arguments.kills} kills, and no checkpoint lost: {dict(counts)}")
-    if not all(worst <= TOLERANCE for worst in differences):
-        sys.exit(f"The losses differ by more than {TOLERANCE}")
 
 
 if __name__ == "__main__":
