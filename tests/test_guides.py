@@ -143,7 +143,7 @@ def missing_line(shown, output):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("guide", GUIDES, ids=lambda guide: guide.stem)
-def test_a_guide_prints_what_it_shows(guide, tmp_path, request, monkeypatch):
+def test_a_guide_prints_what_it_shows(guide, tmp_path, request):
     folder, transcript = tmp_path / "empty", tmp_path / "transcript.log"
     folder.mkdir()
     transcript.touch()
@@ -152,7 +152,6 @@ def test_a_guide_prints_what_it_shows(guide, tmp_path, request, monkeypatch):
     environment = os.environ | NO_GPUS | {"MASTER_PORT": free_port()}
     blocks = FENCE.findall(guide.read_text())
     if not AS_WRITTEN:
-        monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")  # Each gloo group then has its own device, as in a real job.
         (program := tmp_path / "torchtitan-mini").write_text('#!/bin/sh\nexec python -m torchtitan_mini "$@"\n')
         program.chmod(0o755)
         environment["PATH"] = f"{tmp_path}:{Path(sys.executable).parent}:{environment['PATH']}"
