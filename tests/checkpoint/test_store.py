@@ -1,6 +1,7 @@
 """Checkpoints at a URL, on a real S3 server. What it holds is read back with boto3 and with torch's own reader."""
 
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -33,7 +34,8 @@ from torchtitan_mini.checkpoint.drafts import StoreDraft
 from torchtitan_mini.checkpoint.folder import clear_partial, saved_steps
 from torchtitan_mini.config.load import load_config
 from torchtitan_mini.convert.stored import StoredModel
-from torchtitan_mini.launch import lock
+from torchtitan_mini.launch import lock, worker
+from torchtitan_mini.launch.failures import Kind
 from torchtitan_mini.utils import urls
 from torchtitan_mini.utils.errors import UserError
 from torchtitan_mini.utils.urls import Url
@@ -74,6 +76,12 @@ def config_of(settings):
     return load_config(flags(settings))[0]
 
 
+def kind_reported(error, folder):
+    with mock.patch.dict(os.environ, TORCHELASTIC_ERROR_FILE=str(folder / "0" / "error.json")):
+        worker._report(error)
+    return json.loads((folder / worker.FIRST_ERROR).read_text())["kind"]
+
+
 def test_a_run_moves_between_machines_through_kills_and_faults(s3, unbroken, stored, url, tmp_path):
     stored |= {"checkpoint.keep_latest_k": 2, "checkpoint.async_mode": "async"}
     with pytest.raises(EOFError):
@@ -104,34 +112,44 @@ def test_a_run_moves_between_machines_through_kills_and_faults(s3, unbroken, sto
 
 
 @pytest.mark.parametrize("failing", ["__1_", "manifest.json"])
-def test_a_store_that_keeps_failing_ends_the_run_with_the_earlier_checkpoints_whole(s3, unbroken, stored, url, failing):
+def test_a_store_that_keeps_failing_ends_the_run_and_harms_no_checkpoint(s3, unbroken, stored, url, failing, tmp_path):
     s3.upload(step_folder(unbroken, 2), f"{url}/step-2")
     before = s3.objects(f"{url}/step-2")
     with (
         s3.failing(lambda method, path, _: method == "PUT" and "step-4/" in path and failing in path and 503),
-        pytest.raises(UserError, match=f"Could not save {url}/step-4: ServiceUnavailable on purpose. Earlier"),
+        pytest.raises(UserError, match=f"Could not save {url}/step-4: ServiceUnavailable on purpose .*Earlier") as end,
     ):
         run(stored | TP2, impatient, ranks=2)
     assert top_names(s3, url) == ["step-2"] and s3.objects(f"{url}/step-2") == before
+    assert kind_reported(end.value, tmp_path) == Kind.ERROR  # So the job is restarted.
 
 
-def test_damaged_and_later_checkpoints_are_set_aside(s3, unbroken, stored, url):
+def test_an_error_in_making_a_file_is_not_taken_for_the_stores(url, tmp_path):
+    fill = mock.Mock(side_effect=RuntimeError("CUDA error"))
+    with impatient(), pytest.raises(RuntimeError, match="CUDA error"):
+        (draft := StoreDraft(Url(url), tmp_path)).create("file", fill)
+    assert fill.call_count == 1 and not draft.written
+
+
+def test_damaged_and_later_checkpoints_are_set_aside(s3, unbroken, stored, url, tmp_path):
     s3.upload(unbroken["job.dump_folder"] / "checkpoint", url)
     s3.put(f"{url}/step-6/__0_0.distcp", bytes((step_folder(unbroken, 6) / "__0_0.distcp").stat().st_size))
     damaged = s3.objects(f"{url}/step-6")
     log = run(stored)
     assert f"{url}/step-6/__0_0.distcp does not match its checksum" in log and "Resuming from step 4" in log
     later = s3.objects(f"{url}/step-6")
-    run_until(3, stored | {"checkpoint.load_step": 2})
+    run_until(3, stored | {"checkpoint.load_step": 2, "job.dump_folder": tmp_path / "another machine"})
     assert top_names(s3, url) == [".lock", "abandoned", "damaged", "step-2", "step-3"]
     assert (s3.objects(f"{url}/damaged/step-6"), s3.objects(f"{url}/abandoned/step-6")) == (damaged, later)
 
 
-def test_only_what_is_marked_and_has_no_manifest_is_hidden_and_cleared(s3, url):
+def test_only_what_is_marked_and_has_no_manifest_is_hidden_and_cleared(s3, url, tmp_path):
     kept = ["step-1/manifest.json", "step-1/data", "step-3/a user's file", "step-20/manifest.json"]
     for name in [*kept, ".step-1.partial", ".step-2.partial", "step-2/data", ".step-4.partial"]:
         s3.put(f"{url}/{name}", b"")
     assert list(saved_steps(Url(url))) == [1, 3, 20]
+    clear_partial(s3.download(url, tmp_path))
+    assert not list(tmp_path.glob(".step-*")) and (tmp_path / "step-1/data").exists()
     clear_partial(Url(url))
     assert sorted(s3.objects(url)) == sorted(kept)
 
@@ -160,6 +178,8 @@ def test_first_weights_branches_and_commands_take_a_url(s3, unbroken, url, tmp_p
     run(branch | {"checkpoint.initial_load_path": f"{url}/step-2"})
     assert curve(branch) == curve(unbroken)[2:] and s3.objects(url) == trunk
     assert json.loads(s3.objects(f"{url}-branch")["step-6/manifest.json"])["trunk"]["path"] == f"{url}/step-2"
+    with pytest.raises(UserError, match="has another run's checkpoints"):
+        check_at_launch(branch | {"checkpoint.initial_load_path": f"{url}/step-4"})
 
     command("average", url, f"{url}-branch/step-6/", "--out", tmp_path / "mean")
     command("export", url, tmp_path / "exported")
@@ -175,11 +195,12 @@ def test_first_weights_branches_and_commands_take_a_url(s3, unbroken, url, tmp_p
         StoredModel(f"{url}-absent")
 
 
-def test_a_missing_bucket_or_permission_is_refused_at_the_start(s3, stored):
+def test_a_missing_bucket_or_permission_is_refused_at_the_start(s3, stored, tmp_path):
     with pytest.raises(UserError, match=r"checkpoint.folder: cannot write to s3://absent/run: .*bucket does not exist"):
         lock.require_free_folders(config_of(stored | {"checkpoint.folder": "s3://absent/run"}))
-    with s3.failing(lambda *_: 403), pytest.raises(UserError, match=r"Cannot list .*: AccessDenied"):
+    with s3.failing(lambda *_: 403), pytest.raises(UserError, match=r"Cannot list .*: AccessDenied") as refusal:
         check_at_launch(stored)
+    assert kind_reported(refusal.value, tmp_path) == Kind.MISTAKE
     for denied in ("PUT", "DELETE"):
         with (
             s3.failing(lambda method, *_, denied=denied: method == denied and 403),
@@ -220,10 +241,15 @@ def test_a_lease_keeps_a_store_to_one_writer(s3, url, tmp_path):
     assert top_names(s3, url) == [".step-1.partial"] and successor.confirm(folder) == 3
 
 
-def test_a_store_without_conditional_writes_is_used_with_a_warning(s3, url, caplog):
-    with s3.failing(lambda _, __, of: of.get("HTTP_IF_NONE_MATCH") and 501), lease.holding_lease(Url(url), "owner"):
+@pytest.mark.parametrize("refusals, is_warned", [([503] * 2, False), ([501] * 100, True)])
+def test_only_a_store_without_conditional_writes_is_used_with_a_warning(s3, url, caplog, refusals, is_warned):
+    with (
+        impatient(),
+        s3.failing(lambda _, __, of: of.get("HTTP_IF_NONE_MATCH") and refusals and refusals.pop()),
+        lease.holding_lease(Url(url), "owner"),
+    ):
         assert lease.confirm(Url(url)) == 1
-    assert "took no conditional write" in caplog.text
+    assert ("took no conditional write" in caplog.text) == is_warned
 
 
 def test_the_lock_of_a_dead_node_is_taken_over_and_that_of_a_live_one_is_not(unbroken, tmp_path):

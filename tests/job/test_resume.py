@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from support.runs import (
     check_at_launch,
     copy_of,
     curve,
+    is_last_rank,
     manifest,
     run,
     run_until,
@@ -29,6 +31,7 @@ from support.runs import (
     write_tokens,
 )
 
+from torchtitan_mini.convert import formats
 from torchtitan_mini.utils.errors import UserError
 
 # ruff: noqa: F811
@@ -285,6 +288,19 @@ def test_initial_weights_come_alone_and_need_no_checkpoint_enable(unbroken, tmp_
     log = run(without(settings, "checkpoint.interval") | {"checkpoint.enable": False, "training.skip_sequences": 32})
     assert curve(settings)[0] == curve(unbroken)[4] and "No effect" not in log
     assert curve(settings, "step")[0] == 1 and steps_saved(settings) == []
+
+
+def saving_between_the_ranks_starts():
+    def newest_step(folder):
+        return folder / "checkpoint" / ("step-6" if is_last_rank() else "step-4")
+
+    return mock.patch.object(formats, "newest_step", newest_step)
+
+
+def test_ranks_that_find_different_steps_of_a_live_run_do_not_mix_them(unbroken, tmp_path):
+    settings = saving_run(tmp_path) | {"checkpoint.initial_load_path": unbroken["job.dump_folder"]}
+    with pytest.raises(UserError, match=r"found different weights there \(step 4 of run \w+, step 6 of"):
+        run(settings, saving_between_the_ranks_starts, ranks=2)
 
 
 def test_the_tokenizer_travels_with_the_weights_and_a_runs_own_checkpoint_wins(tmp_path):

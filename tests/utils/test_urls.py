@@ -68,14 +68,22 @@ def test_a_missing_package_or_an_unknown_protocol_is_named():
         Url("s4://bucket/file").exists()
 
 
-@pytest.mark.parametrize("url", [f"s3://id:{SECRET}@bucket/run", f"s3://id:a/{SECRET}@b", f"s3://b/r?sig={SECRET}"])
+@pytest.mark.parametrize(
+    "url", [f"s3://id:{SECRET}@b/run", f"s3://id:a/{SECRET}@b", f"s3://b/r?sig={SECRET}", f"https://{SECRET}@host/r"]
+)
 def test_credentials_in_a_url_are_refused_and_not_repeated(url):
     keys = ["checkpoint.folder", "checkpoint.initial_load_path", "training.dataset_path"]
     config, problems = load_config([f"--{key}={url}" for key in keys])
     assert [problem.split(": a URL must not hold credentials")[0] for problem in problems] == keys
     with pytest.raises(UserError, match="credentials") as refusal:
         user_location(url)
-    assert SECRET not in f"{problems} {config} {refusal.value}"
+    with pytest.raises(UserError, match=r"job\.config_file: .* not a URL") as of_the_file:
+        load_config([f"--job.config_file={url}"])
+    assert SECRET not in f"{problems} {config} {refusal.value} {of_the_file.value}"
+
+
+def test_a_plain_name_before_the_host_is_no_credential():
+    assert not any(map(urls.url_problem, ["sftp://user@host/run", "abfs://container@account/run", "https://host/a@b"]))
 
 
 def test_keys_that_take_no_url_refuse_one():

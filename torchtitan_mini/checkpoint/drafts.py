@@ -59,14 +59,19 @@ class Draft(ABC):
     def create(self, name: str, fill: Callable[[HashedFile], T]) -> T:
         """`fill` may be called again, after a failure."""
 
-        def hashing(opened: Any) -> T:
-            result = fill(file := HashedFile(opened, f"{self._name}/{name}"))
+        def hashing(opened: Any) -> T | Exception:
+            try:
+                result = fill(file := HashedFile(opened, f"{self._name}/{name}"))
+            except Exception as error:  # Such as a GPU's. It must not be retried or reported as the store's.
+                return error
             if file.error:
                 raise file.error
             self.written[name] = {"bytes": file.size, "sha256": file.digest.hexdigest()}
             return result
 
-        return self._write_with(name, hashing)
+        if isinstance(outcome := self._write_with(name, hashing), Exception):
+            raise outcome
+        return outcome
 
     def write(self, name: str, content: bytes) -> None:
         self.create(name, lambda file: file.write(content))

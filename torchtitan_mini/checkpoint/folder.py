@@ -44,7 +44,12 @@ def partial(step_folder: Path) -> Path:
 def clear_partial(folder: Location) -> None:
     for name in _names(folder):
         if match := re.fullmatch(r"\.(step-.*)\.partial", name):
-            store.clear(folder / match[1]) if isinstance(folder, Url) else shutil.rmtree(folder / name)
+            if isinstance(folder, Url):
+                store.clear(folder / match[1])
+            elif (folder / name).is_dir():
+                shutil.rmtree(folder / name)
+            else:  # A store's mark, in a run that was copied from there.
+                (folder / name).unlink()
 
 
 def set_aside(step_folder: Location, reason: str) -> Location:

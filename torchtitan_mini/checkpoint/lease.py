@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 
 LEASES = ".lease"
 RENEW_SECONDS, EXPIRY_SECONDS = 5.0, 45.0
+CONDITIONAL_TRIES = 4
 
 _confirmations: dict[Location, Callable[[Any], int]] = {}
 
@@ -96,18 +97,13 @@ class _Lease:
             if not held.get("is_released"):
                 raise running_in(folder, held.get("holder", "unknown"))
         self._number = number + 1
-        own = folder / LEASES / str(self._number)
-        try:
-            own.without_retries().write_bytes(self._content(), exclusive=True)
-            # Now, and not after a save, it shows whether this job may delete.
-            (folder / LEASES / "0").without_retries().unlink(missing_ok=True)
-        except PermissionError:
-            raise
-        except OSError as error:
-            if not own.exists():  # Else another was first, or only the answer was lost.
-                own.write_bytes(self._content())
-                log.warning(f"{folder} took no conditional write ({error.strerror}), so start only one job there")
+        self._create(folder / LEASES / str(self._number))
         self.confirm(folder)
+        try:  # Now, and not after a save, it shows whether this job may delete.
+            (folder / LEASES / "0").without_retries().unlink(missing_ok=True)
+        except OSError as error:
+            if isinstance(error, PermissionError):
+                raise
         for older in _numbers(folder):
             if older < self._number:
                 (folder / LEASES / str(older)).unlink(missing_ok=True)
@@ -121,6 +117,21 @@ class _Lease:
     def renew(self, is_released: bool = False) -> None:
         self.confirm(folder := self._folder.without_retries())
         (folder / LEASES / str(self._number)).write_bytes(self._content(is_released))
+
+    def _create(self, own: Url) -> None:
+        """A store that has no conditional writes fails as a busy one does, but every time."""
+        for _ in range(CONDITIONAL_TRIES):
+            try:
+                return own.without_retries().write_bytes(self._content(), exclusive=True)
+            except PermissionError:
+                raise
+            except OSError as error:
+                if own.exists():  # Another was first, or only the answer was lost.
+                    return
+                reason = error.strerror
+            time.sleep(RENEW_SECONDS / 5)
+        own.write_bytes(self._content())
+        log.warning(f"{self._folder} took no conditional write, so start only one job there: {reason}")
 
     def _content(self, is_released: bool = False) -> bytes:
         return json.dumps(self._fields | {"renewed": time.time(), "is_released": is_released}).encode()

@@ -22,6 +22,7 @@ from torchtitan_mini.config.translation import foreign_notes, foreign_problems, 
 from torchtitan_mini.config.validation import Task, ValidationSet
 from torchtitan_mini.utils.errors import UserError, refuse
 from torchtitan_mini.utils.paths import user_path
+from torchtitan_mini.utils.urls import is_url
 
 MAX_FILE_BYTES = 2**20
 MAX_NESTING = 16
@@ -141,6 +142,8 @@ def _head_problems(head: dict[str, Any], earlier: dict[str, Any]) -> Iterator[st
 
 def _find(name: str) -> Path:
     presets = sorted(PRESETS.glob("*.toml"))
+    if is_url(name):  # It is not repeated, since it may hold a secret.
+        raise UserError("job.config_file: should be a file on this machine or a preset, not a URL")
     path = user_path(name)
     if path.is_file():
         return path

@@ -31,6 +31,7 @@ NOT_READ = re.compile(r"(^|/)\.|\.(bin|pth?|ckpt|pkl|gguf|onnx|onnx_data|h5|msgp
 class OwnWeights(Weights):
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.name, self._checkpoint, saved = str(checkpoint.path), checkpoint, checkpoint.manifest.config
+        self.version = f"step {checkpoint.manifest.step} of run {checkpoint.manifest.run_id}"
         context_length = max(saved.get("model.context_length") or 0, saved["training.seq_len"])
         self.model_keys = checkpoint.args.as_keys() | {"context_length": context_length}
         self.settings, self.family = saved, family_of(saved["model.name"])

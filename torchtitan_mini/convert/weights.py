@@ -18,6 +18,8 @@ BALANCING_BIAS = ".router.expert_bias"
 
 class Weights(ABC):
     name: str
+    version = ""
+    """Which ones they are, where the same path may come to mean newer weights."""
     model_keys: dict[str, Any]
     """What the files say of the config's [model] section, by dotted key."""
     family = family_of(None)

@@ -184,10 +184,10 @@ def _newest_manifest(steps: dict[int, Location]) -> Manifest | None:
 def other_owner(config: Config, newest: Manifest) -> Path | None:
     """The dump folder of the run that saved these checkpoints, if that is still there and is not this job's."""
     folder, owner = config.checkpoint_folder.resolve(), Path(newest.config["job.dump_folder"])
+    if not isinstance(folder, Path):  # A run in a store moves between dump folders, which only some nodes see.
+        return None
     saved = user_location(newest.config["checkpoint.folder"])
     if (owner / saved if isinstance(saved, Path) else saved).resolve() != folder:  # They have been moved or copied.
-        if not isinstance(folder, Path):
-            return None
         owner = folder.parent
     return owner if owner.resolve() != config.dump_folder.resolve() and (owner / "metrics.jsonl").exists() else None
 

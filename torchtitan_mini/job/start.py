@@ -1,6 +1,7 @@
 """How the ranks start: from a valid checkpoint, from initial weights, or afresh."""
 
 import logging
+import operator
 import uuid
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -165,6 +166,11 @@ def _log_changes(job: Job, checkpoint: Checkpoint) -> None:
 
 def _load_initial(job: Job, initial: Weights, state: TrainingState, hosts: HostGroup) -> None:
     log.info(f"Taking the first weights from {initial.name}")
+    if len(versions := hosts.agree({initial.version}, operator.or_)) > 1:
+        raise UserError(
+            f"checkpoint.initial_load_path: the ranks found different weights there ({', '.join(sorted(versions))}). "
+            "If that run is still saving, give the folder of one step"
+        )
 
     def fill() -> None:
         for name, weight in state.module.state_dict().items():

@@ -19,7 +19,7 @@ from torchtitan_mini.launch.failures import Kind
 from torchtitan_mini.launch.phases import NEXT_PHASE, follows_a_phase, run_phases
 from torchtitan_mini.utils.attempt import Attempt
 from torchtitan_mini.utils.console import shown_ranks, start_logging
-from torchtitan_mini.utils.errors import UserError, lost_contact
+from torchtitan_mini.utils.errors import STORE_OUTAGE, UserError, lost_contact
 from torchtitan_mini.utils.heartbeat import heartbeat
 from torchtitan_mini.utils.variables import HEARTBEATS_VARIABLE, LAUNCHER_VARIABLE
 
@@ -114,7 +114,8 @@ def _report(error: BaseException) -> None:
         return
     kind, reason = Kind.ERROR, f"{type(error).__name__}: {error}"
     if isinstance(error, UserError):
-        kind, reason, message = Kind.MISTAKE, str(error), f"Error: {error}"
+        kind = Kind.ERROR if STORE_OUTAGE in str(error) else Kind.MISTAKE
+        reason, message = str(error), f"Error: {error}"
     elif isinstance(error, OSError) and error.filename:
         message = f"Error: {error.filename}: {error.strerror}"
     elif type(error).__name__ == "OutOfMemoryError":

@@ -13,6 +13,8 @@ LOST_CONTACT = re.compile(
     r"|Connection (closed|reset) by peer).*?(?=\. |$)",
     re.MULTILINE,
 )
+# This stays in a message however often that is wrapped, and tells the launcher that a restart may help.
+STORE_OUTAGE = "(a fault of the store, or of the way to it)"
 
 
 class UserError(Exception):

@@ -11,14 +11,15 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
 
-from torchtitan_mini.utils.errors import UserError
+from torchtitan_mini.utils.errors import STORE_OUTAGE, UserError
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
 ROOT = re.compile(r"[a-zA-Z][\w+.:-]+://[^/]*")
-CREDENTIALS = re.compile(r"(?<=://)[^/@\s:]*:[^@\s]*@|\?\S*=\S*")
+# Other protocols put a plain name before an @, such as a user's or a container's.
+CREDENTIALS = re.compile(r"(?<=://)[^/@\s:]*:[^@\s]*@|(?:(?<=http://)|(?<=https://))[^/@\s]+@|\?\S*=\S*")
 # On top of those of the store's own library.
 PAUSES_SECONDS = (1.0, 2.0, 4.0, 8.0, 15.0, 30.0)
 
@@ -176,6 +177,8 @@ class Url:
             is_final = isinstance(error, FileNotFoundError | FileExistsError | NotADirectoryError | IsADirectoryError)
             is_final |= isinstance(error, PermissionError) and self.root not in _has_answered
             if is_final or (pause := next(pauses, None)) is None:
+                if error.errno == errno.EIO:
+                    raise OSError(errno.EIO, f"{error.strerror} {STORE_OUTAGE}", self.text)
                 raise error
             log.warning(f"{self}: {error.strerror}. Trying again in {pause:g} s")
             time.sleep(pause)
