@@ -94,7 +94,7 @@ def test_a_tensorboard_server_shows_the_curve(tiny_run, tmp_path):
                     break
                 time.sleep(0.2)
         finally:
-            server.terminate()
+            server.kill()  # Its handler for SIGTERM raises, and now and then that is swallowed.
     assert [value for _, _, value in points] == pytest.approx([line["loss"] for line in metrics(folder)])
 
 
