@@ -1,6 +1,8 @@
 """A sparse model against a plain loop, with all three ways of balancing, in each layout."""
 
+import inspect
 import logging
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -21,12 +23,13 @@ from support.plain import (
 from support.ranks import metrics, on_ranks
 from support.runs import curve, nan_gradient_in_steps, run, saving_run, tensors
 from support.sharded import builder, own_micro_batches, step_and_gradients, whole_weights
+from torch.utils.checkpoint import checkpoint
 
 from torchtitan_mini.metrics.loads import CollapseWatch
 from torchtitan_mini.model.block import SparseBlock
 from torchtitan_mini.model.grouped import grouped_mm
 from torchtitan_mini.optim.groups import assign_groups
-from torchtitan_mini.parallel import expert
+from torchtitan_mini.parallel import activation_checkpoint, expert
 from torchtitan_mini.utils.errors import UserError
 
 BALANCING = {"aux_loss_coeff": 0.3, "router_z_loss_coeff": 0.1, "load_balance_coeff": 0.05}
@@ -180,7 +183,9 @@ def hidden_activations_kept():
         counts[-1] += tensor.shape[1:] == (MOE["hidden_dim"],)
         return tensor
 
-    with builder() as build:
+    # torch 2.16 has to be told whether the hook below also sees what the policy keeps. Earlier ones say no.
+    unseen = dict.fromkeys({"respect_saved_tensors_hooks"} & inspect.signature(checkpoint).parameters.keys(), False)
+    with builder() as build, mock.patch.object(activation_checkpoint, "checkpoint", partial(checkpoint, **unseen)):
         for settings in ({"activation_checkpoint.mode": "none"}, PER_OP):
             spec, step = build(SPARSE | EP2 | settings | {"training.global_batch_size": 4})
             counts.append(0)

@@ -39,10 +39,11 @@ class MendedStage(PipelineStage):
         return [message for message in super()._get_init_p2p_neighbors_ops() if message.peer != dist.get_rank()]
 
     # torch 2.11 frees an autograd.Function, such as the loss, between the two halves of its backward pass.
+    # 2.16 does not, and has no `fwd_cache`.
     def backward_one_chunk(
         self, bwd_chunk_id: int, loss: Any = None, full_backward: bool = True, last_backward: bool = False
     ) -> None:
-        if self.has_backward and not full_backward:
+        if self.has_backward and not full_backward and hasattr(self, "fwd_cache"):
             (result,), _ = self.fwd_cache[bwd_chunk_id]
             self._graphs[bwd_chunk_id] = (result if loss is None else loss).grad_fn
         super().backward_one_chunk(bwd_chunk_id, loss, full_backward, last_backward)
