@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -115,9 +116,10 @@ def test_a_run_moves_between_machines_through_kills_and_faults(s3, unbroken, sto
 def test_a_store_that_keeps_failing_ends_the_run_and_harms_no_checkpoint(s3, unbroken, stored, url, failing, tmp_path):
     s3.upload(step_folder(unbroken, 2), f"{url}/step-2")
     before = s3.objects(f"{url}/step-2")
+    cause = "ServiceUnavailable on purpose (a fault of the store, or of the way to it)"
     with (
         s3.failing(lambda method, path, _: method == "PUT" and "step-4/" in path and failing in path and 503),
-        pytest.raises(UserError, match=f"Could not save {url}/step-4: ServiceUnavailable on purpose .*Earlier") as end,
+        pytest.raises(UserError, match=re.escape(f"Could not save {url}/step-4: {cause}. Earlier")) as end,
     ):
         run(stored | TP2, impatient, ranks=2)
     assert top_names(s3, url) == ["step-2"] and s3.objects(f"{url}/step-2") == before

@@ -76,8 +76,10 @@ def holding_branch_point(config: Config, problems: list[str]) -> Iterator[Checkp
 
 def _is_of_another_run(config: Config, saved: Manifest) -> bool:
     """A branch may have a new dump folder. On a disk, where its owner is known, its trunk may have moved instead."""
-    if not saved.trunk or saved.trunk["path"] == str(_trunk(config)):
-        return not saved.trunk
+    if not saved.trunk:
+        return True
+    if saved.trunk["path"] == str(_trunk(config)):
+        return False
     return not isinstance(config.checkpoint_folder, Path) or bool(other_owner(config, saved))
 
 
