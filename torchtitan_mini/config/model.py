@@ -170,6 +170,11 @@ class ModelConfig(Section):
     imported model."""
     init_std: PositiveFloat | None = None
     """The standard deviation of the random initial weights. Unset: 0.02."""
+    init_gain: PositiveFloat | None = None
+    """Draw each projection and the head with a standard deviation of this gain over the square root of its fan-in.
+    init_std is then for the embedding alone."""
+    zero_init: list[Literal["residual", "head"]] = []
+    """The weights that start at 0: the projections into the residual stream, the output head, or both."""
     norm_eps: PositiveFloat | None = None
     """The constant that every norm adds to the variance."""
     norm_placement: Literal["pre", "post", "both"] | None = None

@@ -18,7 +18,11 @@ FIXED_KEYS = {
         "checkpoint.folder",
     ): "applies to the whole run",
     ("job.max_restarts",): "applies to the whole job, since one launcher runs all phases",
-    ("model.init_std",): "applies to the initial weights, and a phase continues from the previous one",
+    (
+        "model.init_std",
+        "model.init_gain",
+        "model.zero_init",
+    ): "applies to the initial weights, and a phase continues from the previous one",
     ("checkpoint.initial_load_path", "checkpoint.initial_load_model_only", "checkpoint.load_step"): (
         "says where the run starts, and a phase continues from the previous one"
     ),

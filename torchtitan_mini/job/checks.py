@@ -23,6 +23,7 @@ from torchtitan_mini.metrics.formats import TAKEN_NAMES
 from torchtitan_mini.model.contract import position_mixers, wildcard_layer_index
 from torchtitan_mini.model.definition import ModelDefinition
 from torchtitan_mini.model.families import model_args, written_args
+from torchtitan_mini.model.init import InitScheme
 from torchtitan_mini.model.own_forward import OwnForward, examine_forward
 from torchtitan_mini.model.probe import ignores_document_masks
 from torchtitan_mini.model.trial import block_faults, lost_first_values
@@ -119,7 +120,8 @@ def define_model(
     elif known:
         vocab_size = known.args.vocab_size
     args = model_args(config.model, vocab_size)
-    model = ModelDefinition(args, config.model.class_name, config.model.kwargs, tuple(config.training.freeze))
+    init = InitScheme(config.model.init_gain, tuple(config.model.zero_init))
+    model = ModelDefinition(args, config.model.class_name, config.model.kwargs, tuple(config.training.freeze), init)
     if model == known:
         return known
     _ = model.rules  # Reading the rules builds the model, and refuses a parameter that has no rule.

@@ -34,6 +34,8 @@ class ParameterRule:
 
     In a stack, the second dimension counts the parts.
     """
+    projection: Literal["input", "residual", "head"] | None = None
+    """`model.init_gain` and `model.zero_init` replace a projection's `std`. A residual one writes to the stream."""
 
     def __post_init__(self) -> None:
         if self.role not in (None, *get_args(Role)):
@@ -52,7 +54,7 @@ class ParameterRule:
 
 
 # These two rules take their deviation from `model.init_std`.
-MATRIX = ParameterRule("matrix", std=INIT_STD)
+MATRIX = ParameterRule("matrix", std=INIT_STD, projection="input")
 EMBEDDING = ParameterRule("embedding", std=INIT_STD)
 BIAS = ParameterRule("bias")
 _BIAS = {"bias": BIAS}

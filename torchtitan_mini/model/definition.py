@@ -3,7 +3,7 @@
 import copy
 import traceback
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -21,6 +21,7 @@ from torchtitan_mini.model.contract import (
     wildcard_layer_index,
 )
 from torchtitan_mini.model.freezing import apply_freeze, frozen_buffers
+from torchtitan_mini.model.init import InitScheme
 from torchtitan_mini.model.mixers import MIXERS
 from torchtitan_mini.model.sums import NamedSums
 from torchtitan_mini.model.transformer import OutputHead, Transformer
@@ -54,6 +55,7 @@ class ModelDefinition:
     kwargs: dict[str, Any] = field(default_factory=dict)
     freeze: tuple[str, ...] = ()
     """`freeze` holds the patterns of `training.freeze`."""
+    init: InitScheme = field(default_factory=InitScheme)
 
     @cached_property
     def meta(self) -> Transformer:
@@ -74,7 +76,10 @@ class ModelDefinition:
     def rules(self) -> dict[str, ParameterRule]:
         meta = self.meta
         with prefixed("model.name: "):
-            return parameter_rules(meta, self.args.init_std)
+            rules = parameter_rules(meta, self.args.init_std)
+        if "output.weight" in rules:
+            rules["output.weight"] = replace(rules["output.weight"], projection="head")
+        return {name: self.init.apply(rule, self.shapes[name], self.args.n_layers) for name, rule in rules.items()}
 
     @cached_property
     def tensor_plan(self) -> dict[str, str | int]:

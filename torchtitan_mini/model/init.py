@@ -3,6 +3,7 @@
 import hashlib
 import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -15,6 +16,23 @@ BLOCK_ROWS = 16
 
 Shard = tuple[Tensor, tuple[slice, ...]]
 """A shard is the part of a parameter that this process stores, with its slices within the whole."""
+
+
+@dataclass(frozen=True)
+class InitScheme:
+    """An InitScheme holds `model.init_gain` and `model.zero_init`, which replace the projections' deviations."""
+
+    gain: float | None = None
+    zero: tuple[str, ...] = ()
+
+    def apply(self, rule: ParameterRule, shape: Sequence[int], n_layers: int) -> ParameterRule:
+        """Return the rule with the deviation that this scheme gives to a tensor of that shape."""
+        if rule.projection in self.zero:
+            return replace(rule, std=0.0)
+        if rule.projection is None or self.gain is None:
+            return rule
+        std = self.gain / math.sqrt(shape[-1])
+        return replace(rule, std=std / math.sqrt(2 * n_layers) if rule.projection == "residual" else std)
 
 
 def whole(parameter: Tensor) -> Shard:

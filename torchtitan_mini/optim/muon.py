@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from pydantic import PositiveInt, ValidationError
@@ -32,6 +32,7 @@ class MuonOptions(Section):
     momentum: Beta = 0.95
     nesterov: bool = True
     ns_steps: PositiveInt = 5
+    adjust_lr_fn: Literal["match_rms_adamw", "original"] = "match_rms_adamw"
 
 
 def muon_options(config: OptimizerConfig) -> MuonOptions:
@@ -117,7 +118,7 @@ class Muon(torch.optim.Optimizer):
         """Orthogonalise, in place, a batch of whole tensors that have the shape and parts of `parameter`."""
         parts = self.rules[parameter].matrices(batch)
         for shape in dict.fromkeys(part.shape for part in parts):
-            _orthogonalize_together([part for part in parts if part.shape == shape], self.options.ns_steps)
+            _orthogonalize_together([part for part in parts if part.shape == shape], self.options)
 
 
 def muon_update(muon: Muon, compiler: Compiler | None) -> Update:
@@ -146,7 +147,7 @@ def _apply_update(values: Tensor, update: Tensor, scalars: _Scalars) -> None:
     values.mul_(scalars.decay).addcmul_(update, scalars.rate, value=-1)
 
 
-def _orthogonalize_together(parts: list[Tensor], steps: int) -> None:
+def _orthogonalize_together(parts: list[Tensor], options: MuonOptions) -> None:
     """Replace each matrix by its update. The parts have one shape, and go through the iteration as one batch."""
     count, groups, rows, columns = parts[0].shape
     x = parts[0].new_empty(len(parts) * count, groups * rows, columns)
@@ -155,12 +156,20 @@ def _orthogonalize_together(parts: list[Tensor], steps: int) -> None:
         row_norms = torch.linalg.vector_norm(part, dim=-1, keepdim=True, dtype=torch.float32)
         norms = torch.linalg.vector_norm(row_norms, dim=(1, 2), keepdim=True)
         torch.div(part, norms.clamp_(min=1e-7), out=x[index * count : (index + 1) * count].view(part.shape))
-    for _ in range(steps):
+    for _ in range(options.ns_steps):
         x = _newton_schulz_step(x)
-    # An orthogonal matrix's entries have a root mean square of 1 / sqrt(its longer side).
-    scale = ADAMW_UPDATE_SIZE * math.sqrt(max(x.shape[1:]))
+    scale = _shape_factor(groups * rows, columns, options)
     for part, result in zip(parts, x.split(count), strict=True):
         torch.mul(result.view(part.shape), scale, out=part)
+
+
+def _shape_factor(rows: int, columns: int, options: MuonOptions) -> float:
+    """Return the factor by which an orthogonal update of this shape is multiplied."""
+    if options.adjust_lr_fn == "original":
+        # The layer's output then changes as much at any width, so that one rate serves all widths.
+        return math.sqrt(max(1, rows / columns))
+    # An orthogonal matrix's entries have a root mean square of 1 / sqrt(its longer side).
+    return ADAMW_UPDATE_SIZE * math.sqrt(max(rows, columns))
 
 
 def _newton_schulz_step(x: Tensor) -> Tensor:
