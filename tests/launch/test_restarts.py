@@ -20,6 +20,7 @@ from support.runs import assert_same_tensors, curve, run, saving_run, steps_save
 from torchtitan_mini.config.load import config_from_flags
 from torchtitan_mini.launch import restarts, watchdog
 from torchtitan_mini.launch.failures import Failure, Kind
+from torchtitan_mini.metrics.run_folder import RunFolder
 from torchtitan_mini.runtime import heartbeat
 from torchtitan_mini.runtime.inherited import ATTEMPT_VARIABLE, RestartState
 from torchtitan_mini.utils.errors import UserError
@@ -112,6 +113,23 @@ def test_the_restarts_run_out_and_only_failures_in_a_row_at_one_place_count(monk
     restarts.restart_after(Failure(Kind.CRASH, 0, "", "in step 9"), max_restarts=7)
     assert capsys.readouterr().err.endswith("job.max_restarts is 7, and that is used up\n")
     assert RestartState.present().restarts == 7
+
+
+def test_a_run_that_is_restarting_has_not_failed_unless_its_ranks_stay_away(tmp_path, monkeypatch):
+    monkeypatch.setenv(ATTEMPT_VARIABLE, "{}")
+    monkeypatch.setattr(restarts, "start_again", lambda *_: sys.exit())
+    folder = RunFolder(tmp_path)
+    folder.write_summary({"status": "failed", "reason": "RuntimeError", "loss": 3.0})
+    crash = Failure(Kind.CRASH, 0, "rank 1 was killed")
+    with pytest.raises(SystemExit):
+        restarts.restart_after(crash, max_restarts=1, folder=folder)
+    assert folder.summary()["status"] == "running"
+
+    os.utime(folder.summary_file, (0, 0))
+    assert folder.summary()["status"] == "failed" and crash.what in folder.summary()["reason"]
+    folder.record_failure("rank 0 was killed")
+    restarts.restart_after(crash, max_restarts=1, folder=folder)
+    assert folder.summary() == {"status": "failed", "reason": "rank 0 was killed", "loss": 3.0}
 
 
 @pytest.mark.slow

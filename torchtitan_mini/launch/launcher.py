@@ -54,16 +54,17 @@ def launch(ranks: int, nodes: Nodes, config: Config) -> int:
         has_diverged = local.watchdog.has_diverged()
         # A node that was asked to stop will not come back, whatever else has failed.
         cause = nodes.agree_on_cause(failure._replace(kind=Kind.STOP) if local.signals else failure)
-    if cause.kind != Kind.STOP and nodes.own == 0:
-        RunFolder(config.dump_folder).record_failure(cause.what)
-    elif nodes.own == 0 and local.signals:
-        RunFolder(config.dump_folder).record_stop(local.signals[0])
+    folder = RunFolder(config.dump_folder) if nodes.own == 0 else None
+    if folder and cause.kind != Kind.STOP:
+        folder.record_failure(cause.what)
+    elif folder and local.signals:
+        folder.record_stop(local.signals[0])
     if cause.kind != Kind.STOP and (nodes.count > 1 or config.job.max_restarts):
         print(f"First failure: {cause.what}", file=sys.stderr)
         if local.signals:  # One arrived while the nodes were agreeing on the cause.
             return 128 + local.signals[0]
         if config.job.max_restarts:
-            restart_after(cause, config.job.max_restarts, has_diverged)
+            restart_after(cause, config.job.max_restarts, has_diverged, folder)
     is_told_to_stop = cause.kind == Kind.STOP and failure.kind >= Kind.LOST_CONTACT
     return cause.status if is_told_to_stop else failure.status
 

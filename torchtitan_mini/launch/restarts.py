@@ -12,6 +12,7 @@ from collections.abc import Callable
 from torchtitan_mini.config.schema import Config
 from torchtitan_mini.launch.failures import Failure, Kind
 from torchtitan_mini.launch.phases import start_again
+from torchtitan_mini.metrics.run_folder import RunFolder
 from torchtitan_mini.runtime.inherited import RestartState
 from torchtitan_mini.utils.errors import UserError, is_transient
 
@@ -50,8 +51,13 @@ def outlast_outages(start_job: Callable[[], int]) -> int:
         time.sleep(OUTAGE_PAUSE_SECONDS)
 
 
-def restart_after(failure: Failure, max_restarts: int, has_diverged: bool = False) -> None:
-    """Restart the job, or else say why not and return. All nodes have the same failure, and so decide alike."""
+def restart_after(
+    failure: Failure, max_restarts: int, has_diverged: bool = False, folder: RunFolder | None = None
+) -> None:
+    """Restart the job, or else say why not and return. All nodes have the same failure, and so decide alike.
+
+    Node 0 passes the run's `folder`, in which the restart is recorded.
+    """
     following = RestartState.present().after_failure(failure.activity)
     if failure.kind == Kind.MISTAKE:
         reason = "a restart would not fix that"
@@ -63,6 +69,8 @@ def restart_after(failure: Failure, max_restarts: int, has_diverged: bool = Fals
         reason = f"job.max_restarts is {max_restarts}, and that is used up"
     else:
         print(f"Restart {following.restarts} of at most {max_restarts}, from the newest checkpoint", file=sys.stderr)
+        if folder:
+            folder.record_restart(failure.what)
         following.pass_on()
         start_again(dict(os.environ), os.getcwd())
     print(f"The job is not restarted: {reason}", file=sys.stderr)

@@ -117,8 +117,9 @@ class RunFolder:
             return summary
         # The run may have ended between the two looks.
         summary = self._stored_summary() or summary
-        if summary["status"] == "running":
-            summary |= {"status": "failed", "reason": "it ended before its last step, and recorded no reason"}
+        if summary["status"] == "running" and not self._is_restarting(summary):
+            reason = summary.get("reason") or "it ended before its last step, and recorded no reason"
+            summary |= {"status": "failed", "reason": reason}
         return summary
 
     def is_in_use(self) -> bool:
@@ -146,6 +147,13 @@ class RunFolder:
             status = "failed" if summary.get("diverged_at") is None else "diverged"
             self._amend(summary | {"status": status, "reason": reason})
 
+    def record_restart(self, cause: str) -> None:
+        """Record that the launcher is restarting the job, so that the run has not failed after all."""
+        summary = self._summary_without_result()
+        # Without a loss field, the file is only a sweep's note that the run could not start.
+        if summary and "loss" in summary and not self.is_in_use():
+            self._amend(summary | {"status": "running", "reason": f"it began a restart, since {cause}"})
+
     def record_early_failure(self, reason: str) -> None:
         """Record a failure that no rank has recorded, such as one in the set-up of a later phase."""
         summary = self._summary_without_result()
@@ -168,6 +176,10 @@ class RunFolder:
     def all_metrics_files(self) -> list[Path]:
         """Return metrics.jsonl, and the files of the earlier runs in this folder, such as metrics.1.jsonl."""
         return list(self.path.glob("metrics*.jsonl"))
+
+    def _is_restarting(self, summary: Summary) -> bool:
+        """Return whether a restart has just been recorded. No job holds the folder until its new ranks are up."""
+        return bool(summary.get("reason")) and time.time() - self.summary_file.stat().st_mtime < MAX_SILENCE_SECONDS
 
     def _summary_without_result(self) -> Summary | None:
         with suppress(OSError, UserError):
