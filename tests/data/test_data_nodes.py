@@ -21,7 +21,7 @@ from torchtitan_mini.data.cache import cache_folder
 from torchtitan_mini.data.cache import texts as cache_texts
 from torchtitan_mini.data.cache.texts import TextFiles
 from torchtitan_mini.data.cache.tokenize import tokenize_texts
-from torchtitan_mini.data.sources.corpus import needs_tokenizing
+from torchtitan_mini.data.sources.corpus_files import needs_tokenizing
 from torchtitan_mini.launch.consistency import require_same_data
 from torchtitan_mini.parallel.mesh import process_group
 from torchtitan_mini.runtime.hosts import HostGroup

@@ -27,7 +27,7 @@ def unbroken(request, tmp_path, monkeypatch):
 
 def trained_files(settings):
     sources = check_at_launch(settings).training_data().sources.values()
-    return [[path.name for path in source.found.paths] for source in sources]
+    return [[path.name for path in source.files.found.paths] for source in sources]
 
 
 def test_it_goes_on_to_its_losses_through_a_save_and_a_phase(unbroken):

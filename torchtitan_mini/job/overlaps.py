@@ -10,7 +10,8 @@ from torchtitan_mini.data.order.resume import is_same_source, open_as_before
 from torchtitan_mini.data.order.state import SourceProgress
 from torchtitan_mini.data.readers.versions import reader_key
 from torchtitan_mini.data.sources.base import TokenSource
-from torchtitan_mini.data.sources.corpus import Corpus, holdout_of, needs_tokenizing
+from torchtitan_mini.data.sources.corpus import Corpus, holdout_of
+from torchtitan_mini.data.sources.corpus_files import needs_tokenizing
 from torchtitan_mini.data.sources.kinds import source_key
 from torchtitan_mini.data.sources.overlaps import Overlap, find_overlap
 from torchtitan_mini.job.held_out import HeldOut

@@ -8,7 +8,8 @@ from dataclasses import asdict
 from datetime import timedelta
 from typing import Any
 
-from torchtitan_mini.data.sources.corpus import Corpus, needs_tokenizing
+from torchtitan_mini.data.sources.corpus import Corpus
+from torchtitan_mini.data.sources.corpus_files import needs_tokenizing
 from torchtitan_mini.job.plan import PhaseRun
 from torchtitan_mini.job.resume import settings
 from torchtitan_mini.job.run_data import add_recovery_advice
@@ -77,7 +78,7 @@ def _open_ready_corpora(job: PhaseRun) -> Corpora:
 
 
 def _stamped(corpora: Corpora) -> StampedCorpora:
-    stamps = {key: corpus.stamp() for key, corpus in corpora.items()}
+    stamps = {key: corpus.files.stamp() for key, corpus in corpora.items()}
     return {key: (corpora[key], stamp) for key, stamp in stamps.items() if stamp}
 
 
@@ -85,7 +86,7 @@ def _adopt(offer: StampedCorpora, corpora: Corpora) -> None:
     """Take over each corpus that rank 0 has opened, if this rank sees the same files."""
     with prefixed(f"{socket.gethostname()}: "):
         for key, (corpus, stamp) in offer.items():
-            if key not in corpora and corpus.stamp() == stamp:
+            if key not in corpora and corpus.files.stamp() == stamp:
                 corpora[key] = corpus
 
 

@@ -2,7 +2,6 @@
 
 import bisect
 import hashlib
-import logging
 import zipfile
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -10,20 +9,15 @@ from contextlib import suppress
 from fractions import Fraction
 from functools import partial
 from itertools import accumulate, chain
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from torchtitan_mini.config.schema import Source
-from torchtitan_mini.data import legacy
 from torchtitan_mini.data.cache.cache_folder import cache_folder, digest_of, stamp_of, stamp_of_listed
-from torchtitan_mini.data.cache.texts import BuiltinText, texts_of
-from torchtitan_mini.data.cache.tokenize import CacheEntry, are_tokenized, read_entry, tokenize_texts
 from torchtitan_mini.data.order.state import Cursors, MixSegment
-from torchtitan_mini.data.readers.discover import DataFiles, find_data_files, names_show_tokens
 from torchtitan_mini.data.readers.rows import ignored_prompt_note
-from torchtitan_mini.data.readers.versions import READER, ReaderRules, is_training
+from torchtitan_mini.data.readers.versions import ReaderRules, is_training
 from torchtitan_mini.data.sequences import (
     as_sequence,
     check_ids,
@@ -32,34 +26,18 @@ from torchtitan_mini.data.sequences import (
     ids_of,
 )
 from torchtitan_mini.data.sources.chat_stats import ChatCounts, describe_chat_stats, pack_and_count
-from torchtitan_mini.data.sources.kinds import is_at_url, source_key
-from torchtitan_mini.data.sources.sidecar_files import check_document_end, open_token_file
+from torchtitan_mini.data.sources.corpus_files import CorpusFiles, FileSpan
+from torchtitan_mini.data.sources.kinds import source_key
 from torchtitan_mini.data.sources.token_files import CONVERSATION_TOKEN, FIRST_TOKENS, TokenFile, digest_of_ids
-from torchtitan_mini.data.sources.tokenize_note import check_tokenizer_of
 from torchtitan_mini.storage.atomic import atomic_file
-from torchtitan_mini.storage.paths import concurrently
 from torchtitan_mini.tokenizer.tokenizers import Tokenizer
 from torchtitan_mini.utils.errors import UserError
-
-logger = logging.getLogger(__name__)
 
 BLOCK_TOKENS = 1 << 20  # The first block is checked when a corpus is opened.
 # The fingerprint hashes this many evenly spaced samples of this length. They cover all of a small corpus.
 SAMPLES = 256
 SAMPLE_TOKENS = 1 << 14
-STAMPED_FILES = 64
 HOLDOUT_SUFFIX = " but for a validation.holdout of "
-MIN_DUPLICATE_TOKENS = 1000  # Shorter files are often equal by chance.
-
-
-class FileSpan(NamedTuple):
-    """A FileSpan says which tokens of a corpus come from one file."""
-
-    file: str
-    start: int
-    length: int
-    sha256: str | None
-    """`sha256` is the hash of all of the file's tokens. It is known only if they were tokenized here."""
 
 
 class Corpus:
@@ -84,16 +62,18 @@ class Corpus:
         self._vocab_size = vocab_size
         self._seq_len = seq_len
         try:
-            self.is_at_url = is_at_url(source)
-            self._open(source, section, tokenizer, document_end)
-            self._ends = list(accumulate(file.length for file in self._files))
+            self.files = CorpusFiles(
+                source, section, tokenizer, vocab_size=vocab_size, document_end=document_end, rules=rules
+            )
+            self.is_at_url = self.files.is_at_url
+            self._token_files = self.files.token_files
+            self._ends = list(accumulate(file.length for file in self._token_files))
             self.tokens = self._ends[-1]
-            _require_one_kind(self._files, self.name)
-            self.is_chat = is_chat = self._files[0].dtype == CONVERSATION_TOKEN
-            check_length(self.tokens, 0 if is_chat else seq_len, self.name)
+            self.is_chat = self._token_files[0].dtype == CONVERSATION_TOKEN
+            check_length(self.tokens, 0 if self.is_chat else seq_len, self.name)
             check_masking(self.first_tokens(), document_end, self.name, rules)
             self._spans: np.ndarray | None = None
-            if is_chat:
+            if self.is_chat:
                 self._spans, self._counts = self._conversation_spans(seq_len)
             self.whole_identities = self._identities()
             """`whole_identities` holds the fingerprints of all tokens, including the holdout."""
@@ -101,7 +81,7 @@ class Corpus:
             raise UserError(f"{source_key(source, section)}: {error}") from error
         suffix = f"{HOLDOUT_SUFFIX}{holdout}" if holdout else ""
         self.identities = [identity + suffix for identity in self.whole_identities]
-        self.text_identity = (self._text_digest or self.whole_identities[0]) + suffix
+        self.text_identity = (self.files.text_digest or self.whole_identities[0]) + suffix
         # The holdout starts at this token, which no change of seq_len moves.
         self.cut = round((1 - Fraction(holdout)) * self.tokens)
         self.sequences = self.sequences_at(seq_len)
@@ -109,53 +89,6 @@ class Corpus:
             raise UserError(f"validation.holdout: {holdout} leaves no sequence to train on in {self.name}")
         if not self.sequences:
             raise UserError(f"{source_key(source, section)}: {self.name} has no targets")
-
-    def _open(self, source: Source, section: str, tokenizer: Tokenizer | None, document_end: int | None) -> None:
-        if source.dataset_path:
-            self.found = find_data_files(source, section, self.rules)
-        else:
-            self.found = DataFiles([Path(self.name)], [], are_tokens=False, others=[])
-        self._legacy_files = [] if self.rules.is_current else _files_only_legacy_reads(source, section, self.found)
-        self._files: list[TokenFile] = []
-        self._text_digest: str | None = None
-        self._entries: list[CacheEntry] = []
-        """For text, these are the cache entries of its token files."""
-        self._entries_beside: list[CacheEntry | None] = []
-        """For token files, these are the cache entries that `tokenize` left beside them."""
-        if self.found.are_tokens:
-            self._open_token_files(source, tokenizer, document_end)
-        else:
-            self._tokenize(source, tokenizer)
-
-    def _open_token_files(self, source: Source, tokenizer: Tokenizer | None, document_end: int | None) -> None:
-        paths = self.found.paths
-        self._files = list(self.map(lambda path: open_token_file(path, source.token_dtype, self.rules), paths))
-        for file in self._files:
-            check_ids(*file.first_ids, self._vocab_size, file.path)
-        one_of_each_folder = {file.path.parent: file for file in self._files if file.length}
-        for file in one_of_each_folder.values():
-            check_tokenizer_of(file, tokenizer, document_end, may_refuse=self.rules.checks_tokenizer)
-            check_document_end(file, document_end if self.rules.reads_sidecars else None)
-        self._found_ends = list(accumulate(file.length for file in self._files))
-        first = read_entry(paths[0])
-        rest = self.map(read_entry, paths[1:]) if first else [None] * (len(paths) - 1)
-        self._entries_beside = [first, *rest]
-
-    def _tokenize(self, source: Source, tokenizer: Tokenizer | None) -> None:
-        texts = texts_of(self.found, source.text_column, rules=self.rules) if source.dataset_path else [BuiltinText()]
-        tokenized = tokenize_texts(texts, tokenizer)
-        for each in tokenized:
-            check_ids(0, each.entry.largest_id, self._vocab_size, f"{each.text.name}, tokenized,")
-        self._files = [TokenFile(each.path) for each in tokenized]
-        self._entries = [each.entry for each in tokenized]
-        self._text_digest = f"text with digest {digest_of(*(each.text.digest() for each in tokenized))[:16]}"
-        self._found_ends = list(accumulate(chain(*(entry.file_tokens for entry in self._entries))))
-        _warn_of_copies(self.found.paths, self._entries)
-
-    @property
-    def map(self) -> Callable[..., Iterator[Any]]:
-        """Return the `map` to use for reads, which runs concurrently if the files are remote."""
-        return concurrently if self.is_at_url else map
 
     def sequences_at(self, seq_len: int) -> int:
         """Count the training sequences of that length."""
@@ -189,8 +122,8 @@ class Corpus:
 
     def validation_sequences(self, share: slice) -> Iterator[np.ndarray]:
         if self._is_training:
-            return self.map(self._holdout_sequence, self._holdout_keys()[share])
-        return self.map(self.sequence, range(self.sequences)[share])
+            return self.files.map(self._holdout_sequence, self._holdout_keys()[share])
+        return self.files.map(self.sequence, range(self.sequences)[share])
 
     def close(self) -> None:
         """Do nothing, because a corpus keeps no file open."""
@@ -201,52 +134,23 @@ class Corpus:
     def blocks(self) -> Iterator[np.ndarray]:
         """Yield all tokens in file order."""
         starts = range(0, self.tokens, BLOCK_TOKENS)
-        return self.map(lambda start: self.read(start, min(BLOCK_TOKENS, self.tokens - start)), starts)
+        return self.files.map(lambda start: self.read(start, min(BLOCK_TOKENS, self.tokens - start)), starts)
 
     @property
     def is_text(self) -> bool:
-        return not self.found.are_tokens
-
-    def file_spans(self) -> list[FileSpan]:
-        """Return each file's range of tokens. A bundle that `tokenize` wrote counts as the files in it."""
-        spans = []
-        start = 0
-        names = iter(self.found.paths)
-        for file, entry in zip(self._files, self._entries or self._entries_beside, strict=True):
-            parts: list[tuple[int, str | None]] = [(file.length, None)]
-            if entry and entry.file_hashes and sum(entry.file_tokens) == file.length:
-                parts = list(zip(entry.file_tokens, entry.file_hashes, strict=True))
-            for length, sha256 in parts:
-                spans.append(FileSpan(str(next(names) if self.is_text else file.path), start, length, sha256))
-                start += length
-        return spans
+        return not self.files.found.are_tokens
 
     def digest_of_start(self, span: FileSpan) -> str:
         """Hash a file's first tokens. Those of a token file were read when it was opened."""
         index = bisect.bisect_right(self._ends, span.start)
-        if self._files[index].length == span.length:
-            return self._files[index].start_digest
+        if self._token_files[index].length == span.length:
+            return self._token_files[index].start_digest
         return digest_of_ids(ids_of(self.read(span.start, min(span.length, FIRST_TOKENS))))
-
-    def stamp(self) -> str | None:
-        """Return a value that is equal for processes that see the very same files, but not for a copy.
-
-        Only a few of the files are looked at.
-        """
-        if self.is_at_url:
-            return str(self.found.paths[0].entry())
-        found = self.found.paths
-        read = [file.path for file in self._files]
-        few: list[Any] = [path for paths in (found, read) for path in paths[:: -(-len(paths) // STAMPED_FILES)]]
-        with suppress(OSError):
-            return stamp_of(list(dict.fromkeys([*few, *(path.parent for path in few)])))[0]
-        return None
 
     def files_of(self, index: int) -> list[str]:
         """Return the user's files that a sequence comes from."""
         start, count = self._span(index)
-        first, last = (bisect.bisect_right(self._found_ends, token) for token in (start, start + count - 1))
-        return list(map(str, self.found.paths[first : last + 1]))
+        return self.files.paths_between(start, start + count - 1)
 
     def _span(self, index: int) -> tuple[int, int]:
         """Return a sequence's first token and its length."""
@@ -268,7 +172,7 @@ class Corpus:
         for start, stop in token_ranges:
             while start < stop:
                 index = bisect.bisect_right(self._ends, start)
-                file = self._files[index]
+                file = self._token_files[index]
                 end = self._ends[index]
                 ranges.append((file, start - (end - file.length), min(stop, end) - start))
                 start = end
@@ -277,11 +181,11 @@ class Corpus:
             file, offset, count = part
             return file, file.read(offset, count)
 
-        return self.map(read, ranges) if len(ranges) > 1 else map(read, ranges)
+        return self.files.map(read, ranges) if len(ranges) > 1 else map(read, ranges)
 
     def _conversation_spans(self, seq_len: int) -> tuple[np.ndarray, ChatCounts]:
         """Pack the conversations into sequences. That reads every token, so the result is cached on disk."""
-        paths: list[Any] = [path for file in self._files for path in (file.path, *file.sidecars)]
+        paths: list[Any] = [path for file in self._token_files for path in (file.path, *file.sidecars)]
         stamp, is_settled = stamp_of_listed(paths) if self.is_at_url else stamp_of(paths)
         cache_file = cache_folder() / "spans" / f"{digest_of(stamp, seq_len)}.npz"
         with suppress(OSError, KeyError, ValueError, EOFError, zipfile.BadZipFile), np.load(cache_file) as archive:
@@ -300,10 +204,10 @@ class Corpus:
             samples.update(as_sequence(tokens).astype("<i8").tobytes())
         digests = [samples.hexdigest()]
         # All the tokens of a text have been hashed, and `tokenize` leaves those hashes beside its output.
-        entries = self._entries or list(filter(None, self._entries_beside))
-        if len(entries) == len(self._files):
+        entries = self.files.known_entries
+        if len(entries) == len(self._token_files):
             whole = digest_of(*chain(*(entry.file_hashes or [str(entry.sha256)] for entry in entries)))
-            digests.insert(0 if self._entries else 1, whole)
+            digests.insert(0 if self.files.entries else 1, whole)
         return [f"{self.tokens} tokens, digest {digest[:16]}" for digest in digests]
 
     def describe(self) -> str:
@@ -313,28 +217,28 @@ class Corpus:
         if self.is_chat:
             facts[-1] += " of conversations"
             facts += self._chat_facts()
-        elif self._files[0].sidecars:
+        elif self._token_files[0].sidecars:
             start = self.first_tokens()
             facts.append(f"{(start >= 0).mean():.1%} targets among the first {len(start):,} tokens, by their mask")
         elif self.is_text:
             facts += ignored_prompt_note(self.column)
-        if len(self.found.paths) > 1:
-            facts.append(f"{len(self.found.paths):,} files")
-        if self._entries:
-            facts.append(f"{sum(entry.documents for entry in self._entries):,} documents")
-        if empty_rows := sum(entry.empty_rows for entry in self._entries):
+        if len(self.files.found.paths) > 1:
+            facts.append(f"{len(self.files.found.paths):,} files")
+        if self.files.entries:
+            facts.append(f"{sum(entry.documents for entry in self.files.entries):,} documents")
+        if empty_rows := sum(entry.empty_rows for entry in self.files.entries):
             facts.append(f"{empty_rows:,} {'rows without a target' if self.is_chat else 'empty rows'} skipped")
-        facts += self.found.left_out()
-        if self._legacy_files:
+        facts += self.files.found.left_out()
+        if self.files.legacy_names:
             facts.append(
-                f"and as when this run began, {len(self._legacy_files):,} files that a new run would leave out, "
-                f"such as {self._legacy_files[0]}"
+                f"and as when this run began, {len(self.files.legacy_names):,} files that a new run would leave out, "
+                f"such as {self.files.legacy_names[0]}"
             )
         return ", ".join(facts)
 
     def _chat_facts(self) -> list[str]:
         assert self._spans is not None
-        entries = self._entries or list(filter(None, self._entries_beside))
+        entries = self.files.known_entries
         dropped: Counter[str] = Counter()
         for entry in entries:
             dropped.update(entry.dropped)
@@ -366,49 +270,6 @@ class CorpusReader:
         """Do nothing, because a corpus keeps no file open."""
 
 
-def needs_tokenizing(source: Source, section: str, tokenizer: Tokenizer | None, reader: int = READER) -> bool:
-    """Return whether opening a source's `dataset_path` would hash or tokenize any text."""
-    if names_show_tokens(source):
-        return False
-    with suppress(UserError, OSError):  # Opening the source will report what is wrong.
-        rules = legacy.rules_of(reader)
-        found = find_data_files(source, section, rules)
-        return not (found.are_tokens or are_tokenized(texts_of(found, source.text_column, rules=rules), tokenizer))
-    return False
-
-
 def holdout_of(identity: str) -> float:
     """Return the share that was held out of the corpus with that fingerprint."""
     return float(identity.partition(HOLDOUT_SUFFIX)[2] or 0)
-
-
-def _require_one_kind(files: list[TokenFile], name: str) -> None:
-    kinds = {file.dtype.names: file for file in files}
-    if len(kinds) == 1:
-        return
-    fewest, *_, most = sorted(kinds.values(), key=lambda file: len(file.sidecars))
-    if most.sidecars:
-        raise UserError(
-            f"{most.path} comes with {most.sidecars[-1].name}, and {fewest.path} has no such file. Copy it too, or mix "
-            "them as two sources"
-        )
-    raise UserError(f"{name} holds the tokens of both text and conversations. Mix them as two sources")
-
-
-def _files_only_legacy_reads(source: Source, section: str, found: DataFiles) -> list[str]:
-    """Name the files that an earlier reader takes, and the current one would not."""
-    if len(found.paths) > 1 or found.others:
-        with suppress(UserError):
-            current = set(find_data_files(source, section).paths)
-            return [path.name for path in found.paths if path not in current]
-    return []
-
-
-def _warn_of_copies(paths: list[Path], entries: list[CacheEntry]) -> None:
-    """Warn if two files hold the same text. That is no error, since a corpus may repeat a file on purpose."""
-    seen: dict[str, Path] = {}
-    contents = chain(*(zip(entry.file_tokens, entry.file_hashes, strict=True) for entry in entries))
-    for path, (tokens, content) in zip(paths, contents, strict=True):
-        if tokens >= MIN_DUPLICATE_TOKENS and seen.setdefault(content, path) != path:
-            logger.warning("%s and %s hold the same text, which an epoch will read twice", seen[content], path)
-            return

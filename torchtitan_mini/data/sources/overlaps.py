@@ -11,7 +11,8 @@ import numpy as np
 from torchtitan_mini.data.readers.rows import DEFAULT_COLUMN
 from torchtitan_mini.data.sequences import ids_of
 from torchtitan_mini.data.sources.base import TokenSource
-from torchtitan_mini.data.sources.corpus import MIN_DUPLICATE_TOKENS, Corpus, FileSpan
+from torchtitan_mini.data.sources.corpus import Corpus
+from torchtitan_mini.data.sources.corpus_files import MIN_DUPLICATE_TOKENS, FileSpan
 from torchtitan_mini.data.sources.stream import Stream
 
 # A few short files, such as licences, are often equal by chance. They matter only as a share of a small set.
@@ -56,9 +57,9 @@ def _overlap_of_tokens(held: Corpus, first_held: int, trained: Corpus) -> Overla
 
 def _likely_copies(held: Corpus, first_held: int, trained: Corpus) -> Iterator[tuple[FileSpan, FileSpan]]:
     """Pair each held-out file with the first trained one that has its length and its hash, or else its first tokens."""
-    own_spans = [span for span in held.file_spans() if span.length and span.start + span.length > first_held]
+    own_spans = [span for span in held.files.spans() if span.length and span.start + span.length > first_held]
     lengths = {span.length for span in own_spans}
-    other_spans = [span for span in trained.file_spans() if span.length in lengths and span.start < trained.cut]
+    other_spans = [span for span in trained.files.spans() if span.length in lengths and span.start < trained.cut]
     by_hash = all(span.sha256 for span in own_spans + other_spans)
 
     def key(corpus: Corpus, span: FileSpan) -> tuple[int, str | None]:
@@ -104,9 +105,9 @@ def _overlap_of_files(held: TokenSource, trained: TokenSource, is_holdout: bool)
 def _text_files(source: TokenSource, held_out_only: bool) -> list[tuple[Path | str, int]]:
     """Return each text file with its size. A local file is a Path, and a file on the hub is a string."""
     if isinstance(source, Corpus):
-        if not source.is_text or not source.found.sizes:
+        if not source.is_text or not source.files.found.sizes:
             return []
-        files = zip(source.found.paths, source.found.sizes, source.file_spans(), strict=True)
+        files = zip(source.files.found.paths, source.files.found.sizes, source.files.spans(), strict=True)
         return [
             (path, size) for path, size, span in files if not held_out_only or span.start + span.length > source.cut
         ]
