@@ -227,6 +227,13 @@ def test_the_reference_in_the_docs_is_current():
     assert (ROOT / "docs" / "reference" / "config.md").read_text().endswith(markdown_tables())
 
 
+def test_the_reference_lists_the_choices_of_optional_keys_and_of_lists():
+    rows = {line.split("`")[1]: line for line in markdown_tables().splitlines() if line.startswith("|`")}
+    assert "Choices: default, linear, llama3, yarn." in rows["rope_type"]
+    assert "Choices: dataloader, optimizer, lr_scheduler." in rows["exclude_from_loading"]
+    assert "Choices" not in rows["selective_ac_option"]  # It takes any number too.
+
+
 def test_every_whole_number_has_a_limit():
     keys = [name for name, key in all_keys().items() if int in key.types and not name.startswith(("model", "parallel"))]
     assert len(keys) > 20

@@ -23,6 +23,7 @@ class Key:
     """`meaning` is the key's help text."""
     types: frozenset[type]
     choices: tuple[str, ...] = ()
+    """`choices` has the words that the value, or each of its items, must be one of."""
     item_types: frozenset[type] = frozenset()
     """`item_types` has the types of the items, if the value is a list."""
 
@@ -48,7 +49,7 @@ def section_keys(section: type[Section], prefix: str = "") -> Iterator[tuple[str
             default=field.default,
             meaning=" ".join((field.description or "").split()),
             types=_types(field.annotation),
-            choices=get_args(field.annotation) if get_origin(field.annotation) is Literal else (),
+            choices=_choices(field.annotation),
             item_types=_item_types(field.annotation),
         )
         yield prefix + name, key
@@ -179,6 +180,17 @@ def _types(annotation: Any) -> frozenset[type]:
     if origin is Literal:
         return frozenset(map(type, arguments))
     return frozenset([origin or annotation or NoneType])
+
+
+def _choices(annotation: Any) -> tuple[str, ...]:
+    """Return the words of a Literal, which may be optional or the item of a list."""
+    origin = get_origin(annotation)
+    arguments = [argument for argument in get_args(annotation) if argument is not NoneType]
+    if origin is Literal:
+        return tuple(argument for argument in arguments if isinstance(argument, str))
+    if origin in (Union, UnionType, list) and len(arguments) == 1:
+        return _choices(arguments[0])
+    return ()
 
 
 def _item_types(annotation: Any) -> frozenset[type]:

@@ -40,8 +40,8 @@ def markdown_tables() -> str:
         if prefix != section or not prefix:
             section = prefix
             title = f"[{section}]" if section else f"[[{name}]]"
-            lines += ["", f"### {title}", "", "| Key | Default | Meaning |", "|---|---|---|"]
-        lines.append(f"| `{last}` | `{_default(key)}` | {_meaning(name, key)} |")
+            lines += ["", f"### {title}", "", "|Key |Default |Meaning", "|---|---|---"]
+        lines.append(f"|`{last}` |`{_default(key)}` |{_meaning(name, key)}")
     return "\n".join(lines) + "\n"
 
 
@@ -57,7 +57,7 @@ def _meaning(name: str, key: Key) -> str:
     ]
     sentences = [key.meaning]
     if key.choices:
-        sentences.append(f"One of: {', '.join(key.choices)}.")
+        sentences.append(f"Choices: {', '.join(key.choices)}.")
     if aliases:
         sentences.append(f"Also set by {', '.join(aliases)}.")
     return " ".join(sentences)
