@@ -52,7 +52,7 @@ def test_the_wait_ends_and_is_not_for_a_mistake(monkeypatch):
     for error, tries in [(TransientError(errno.EIO, "down"), 4), (UserError("no such key"), 1)]:
         start_job = mock.Mock(side_effect=error)
         with pytest.raises(type(error)):
-            restarts.outlast_outages(start_job)
+            restarts.retry_during_outages(start_job)
         assert start_job.call_count == tries
 
 

@@ -1,5 +1,5 @@
 """This package starts a run's processes, watches them, and restarts them.
 
-A node begins in node.py, which has launcher.py run its ranks, each of which runs worker.py. `mini.train` is in
-process.py.
+On each node, node.py checks the config, and launcher.py starts the ranks under torchrun. Each rank is a process of
+worker.py, which calls rank.py to set up and train. process.py has `mini.train`, which does all this from Python.
 """

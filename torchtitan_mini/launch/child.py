@@ -1,6 +1,6 @@
 """This module is the program that `mini.train` starts. Its one argument is the caller's process id.
 
-One rank needs no launcher, unless the job may restart. This process is then that rank, and torch is imported once.
+A job with one rank and no restarts needs no launcher. This process is then that rank, so torch is imported once.
 """
 
 import atexit
@@ -19,13 +19,13 @@ from torchtitan_mini.utils.console import start_logging
 
 
 def main(caller: int) -> None:
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # This is how a run is stopped, even if the caller ignores it.
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # SIGTERM must stop the run, even if the caller ignores it.
     threading.Thread(target=_stop_with, args=[caller], daemon=True).start()
     config = pinned_config()
     if os.environ["NGPU"] == "1" and not config.job.max_restarts:
         worker.run_as_process(lambda: worker.run_phase(config))
         return
-    atexit.register(gc.freeze)  # The last collections would else walk all that torch has imported, several times.
+    atexit.register(gc.freeze)  # This skips the slow garbage collections of torch's objects at exit.
     try:
         start_logging()
         status = run_node(config)
@@ -36,7 +36,7 @@ def main(caller: int) -> None:
 
 
 def _stop_with(caller: int) -> None:
-    """Save and stop once the caller has gone, so that no run outlives a script that was killed."""
+    """Save and stop once the caller has exited, so that no run outlives a script that was killed."""
     while os.getppid() == caller:
         time.sleep(0.25)
     os.kill(os.getpid(), signal.SIGTERM)

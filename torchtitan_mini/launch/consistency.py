@@ -1,4 +1,4 @@
-"""This module refuses a job whose nodes, which each read their own copy, have different configs or data."""
+"""This module refuses a job whose nodes have different configs or data. Each node may read its own copy."""
 
 import os
 import socket
@@ -28,7 +28,7 @@ LOCATION_KEYS = (
     "validation.tasks",
 )
 MUON_REPLICAS = "The kind of device, for Muon with parallelism.data_parallel_replicate_degree above 1"
-# A node that dies meanwhile is noticed at once, so this only has to outlast any tokenizing.
+# A dead node is noticed at once anyway, so this timeout only has to be longer than any tokenizing.
 TOKENIZING_PATIENCE = timedelta(days=7)
 
 Corpora = dict[tuple[object, ...], Corpus]
@@ -102,7 +102,7 @@ def describe_setup(job: PhaseRun) -> dict[str, Any]:
         "phases": [f"{phase.name} up to step {phase.last_step}" for phase in job.recipe.remaining],
     }
     if job.spec.config.optimizer.name == "Muon" and job.spec.layout.replicate > 1:
-        # Each replica orthogonalises for itself, so kernels that round differently would let their weights drift apart.
+        # Each replica orthogonalizes for itself, so kernels that round differently would let their weights drift apart.
         contents[MUON_REPLICAS] = devices.name(devices.local_device())
     return config | shape | contents
 

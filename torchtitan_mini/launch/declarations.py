@@ -51,7 +51,7 @@ def verify_declarations(specs: list[RunSpec]) -> None:
 
 
 def _record_of(spec: RunSpec, kinds: list[str]) -> Path:
-    """Return the file that records that this very code has passed, so that a requeued job need not wait again."""
+    """Return the file that marks this version of the code as verified, so that a requeued job skips the check."""
     config = spec.config
     code = sorted(map(str, inherited.get("code").values()))
     settings = [config.model.document_masking, config.training.z_loss, config.training.seq_len]
@@ -95,7 +95,7 @@ def _comparisons(spec: RunSpec, kinds: list[str]) -> Iterator[Comparison]:
                 resolve_spec_for(model, gradient_check.with_layout(config, layout), layout.world_size)
                 for layout in layouts
             ]
-            # A model that mixes the sequences of a call declares nothing false, so the loop gets the same calls.
+            # A model may mix the sequences of one call, so the plain loop gets calls of the same size as the layout's.
             rows = 1 if "pipeline" in kinds else config.training.local_batch_size
             comparison = Comparison(resolve_spec_for(model, config, 1), specs, rows)
             for is_training in (True, False):

@@ -1,4 +1,4 @@
-"""This module describes failures. When one rank fails, all do, so it also tells the cause from what followed."""
+"""This module describes failures. When one rank fails, all do, so failures are ordered to find the cause."""
 
 import json
 import os
@@ -30,20 +30,20 @@ class Kind(IntEnum):
     ERROR = 5
     """A rank raised any other exception."""
     SILENCE = 6
-    """A rank had no heartbeat while others gave up waiting."""
+    """A rank had no heartbeat when the others timed out waiting for it."""
     LOST_CONTACT = 7
     BYSTANDER = 8
     """The node's ranks were killed because another node had failed."""
 
 
 class Failure(NamedTuple):
-    """A Failure is one node's account of why the job ended. Nodes exchange these, and the smallest is the cause."""
+    """A Failure says why the job ended, as one node saw it. Of all nodes' failures, the minimum is the cause."""
 
     kind: int
     time: float
     what: str
     activity: str = ""
-    """This says what the rank was doing, such as "in step 5", where that is known."""
+    """`activity` says what the rank was doing, such as "in step 5", where that is known."""
     status: int = 1
 
 
@@ -52,12 +52,12 @@ class ErrorReport:
     """An ErrorReport carries an error from the process that had it to the launcher, and on to a Python caller."""
 
     message: str
-    """This is the whole text for the user, which may have a traceback."""
+    """`message` is the whole text for the user, which may have a traceback."""
     kind: int = Kind.ERROR
     reason: str = ""
-    """This is the error in one line."""
+    """`reason` is the error in one line."""
     problems: tuple[Problem, ...] = ()
-    """Only a mistake of the user's has any."""
+    """`problems` is empty unless the error is a user's mistake."""
     is_transient: bool = False
     rank: int = field(default_factory=lambda: int(os.environ.get("RANK", 0)))
     pid: int = field(default_factory=os.getpid)
@@ -113,7 +113,7 @@ class ErrorReport:
         """Print the message, and leave the report for `mini.train` if that has started the job."""
         print(self.message, file=sys.stderr)
         if REPORT_VARIABLE in os.environ:
-            with suppress(OSError):  # The caller may have gone.
+            with suppress(OSError):  # The caller may have exited, and deleted the file's folder.
                 Path(os.environ[REPORT_VARIABLE]).write_text(self.to_json(), encoding="utf-8")
 
 

@@ -46,7 +46,7 @@ class ForkedProcess:
 
     def wait(self) -> int:
         if self.returncode is None:
-            # A server that was killed gives no answer, and its run then stops as it does on SIGTERM.
+            # A server that was killed gives no answer. Its run then stops as it does on SIGTERM.
             self.returncode = int(self._answers.readline() or -signal.SIGTERM)
         return self.returncode
 
@@ -71,7 +71,7 @@ class ForkServer:
         )
 
     def start(self, environment: Mapping[str, str], log_file: Path) -> ForkedProcess | None:
-        """Start a run, or return None if the server has gone. The caller then starts a new program."""
+        """Start a run, or return None if the server has exited. The caller then starts a new program."""
         assert self._process.stdin and self._process.stdout
         with suppress(BrokenPipeError):
             self._process.stdin.write(json.dumps([dict(environment), str(log_file)]).encode() + b"\n")
@@ -84,13 +84,13 @@ class ForkServer:
 
 
 def _serve() -> tuple[dict[str, str], str]:
-    """Answer requests until the caller has gone. This returns only in a forked process, with its request."""
+    """Answer requests until the caller exits. Return only in a forked process, with that process's request."""
     answers = os.dup(sys.stdout.fileno())
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # A library may print as it is imported.
     sources = _source_times()
     for name in PRELOADED:
         importlib.import_module(name)
-    gc.freeze()  # Each run's first full collection would else walk, and copy, all that the imports made.
+    gc.freeze()  # Each run's first full collection would otherwise visit and copy all imported objects.
     for line in sys.stdin:
         if _source_times() != sources:  # A run must not mix modules from before and after an edit.
             break
@@ -105,7 +105,7 @@ def _serve() -> tuple[dict[str, str], str]:
 
 
 def _wait_for(pid: int) -> int:
-    """Return the run's exit status. If the caller goes first, exit too, which makes the run save and stop."""
+    """Return the run's exit status. If the caller exits first, exit too, which makes the run save and stop."""
     while True:
         ended, status = os.waitpid(pid, os.WNOHANG)
         if ended:

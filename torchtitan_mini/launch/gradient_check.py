@@ -49,7 +49,7 @@ LAYOUTS = [
     Layout(pipeline=2, context=2),
 ]
 SPARSE_LAYOUTS = [Layout(shard=4, expert=2), Layout(context=2, tensor=2, expert=2)]
-# A comparison gives these their defaults, since it draws its own weights and tokens, and takes no optimizer step.
+# A comparison resets these keys, since it draws its own weights and tokens, and takes no optimizer step.
 UNCOMPARED = (
     *("job", "optimizer", "parallelism", "checkpoint", "validation", "callbacks", "phases"),
     *("model.converters", "model.tokenizer_path", "training.enable_cpu_offload"),
@@ -57,9 +57,9 @@ UNCOMPARED = (
 )
 MAX_PARAMETERS = 50_000_000
 MAX_POSITIONS = 256
-# This is a share of a gradient's norm. Rounding in float32 comes to about a hundredth of this.
+# The tolerance is relative to a gradient's norm. Rounding in float32 comes to about a hundredth of it.
 TOLERANCE = 1e-4
-# A weight that starts at 0 would hide the gradients of all that lies before it.
+# A weight that starts at 0 would hide the gradients of all layers before it.
 NOISE = 0.05
 MODEL_SEED = 0
 TEACHER_SEED = 1
@@ -136,7 +136,7 @@ def is_repeatable(comparison: Comparison) -> bool:
 
 
 def for_comparing(config: Config) -> Config:
-    """Keep the model, the loss, freezing, recomputation and compiling, and drop all that rounds or is not compared."""
+    """Return the config in float32, with only the model, the loss, freezing, recomputation and compilation."""
     values = {
         "training.local_batch_size": LOCAL_BATCH,
         "training.global_batch_size": GLOBAL_BATCH,

@@ -1,4 +1,4 @@
-"""This module runs a node's ranks under torchrun, passes signals on, watches them, and says how they ended."""
+"""This module runs a node's ranks under torchrun, forwards signals to them, and reports why they failed."""
 
 import logging
 import math
@@ -30,11 +30,11 @@ from torchtitan_mini.utils.console import shown_ranks
 
 CRASH_LOG_LINES = 30
 POLL_SECONDS = 0.25
-# After a failure, the ranks have this long to report it, and NCCL to write its record.
+# After a failure, the ranks have this long to report it, and NCCL's flight recorder has this long to write its file.
 ERROR_REPORT_SECONDS = 10
 # After a stop, the ranks have this long to close their files.
 CLOSING_SECONDS = 30
-# After they are killed, torchrun has this long to notice.
+# After the ranks are killed, torchrun has this long to notice.
 REAPING_SECONDS = 5
 HINTS = {
     -signal.SIGKILL: ". The usual cause is that the machine ran out of memory",
@@ -43,11 +43,11 @@ HINTS = {
 
 
 def launch(ranks: int, nodes: Nodes, config: Config) -> int:
-    """Run the pinned config on this node's ranks, and return the exit status. A restart does not return."""
-    # torchrun would bury the one error that matters under a table of all ranks.
+    """Run the pinned config on this node's ranks, and return the exit status. A restart replaces the process."""
+    # torchrun would print a table of all ranks' errors, which hides the first one.
     logging.disable(logging.ERROR)
     with tempfile.TemporaryDirectory(prefix="torchtitan-mini-") as logs, closing(nodes):
-        local = _Ranks(ranks, nodes, config, Path(logs))
+        local = _RankSupervisor(ranks, nodes, config, Path(logs))
         failure = local.run()
         if not failure:
             return 0
@@ -61,7 +61,7 @@ def launch(ranks: int, nodes: Nodes, config: Config) -> int:
         folder.record_stop(local.signals[0])
     if cause.kind != Kind.STOP and (nodes.count > 1 or config.job.max_restarts):
         print(f"First failure: {cause.what}", file=sys.stderr)
-        if local.signals:  # One arrived while the nodes were agreeing on the cause.
+        if local.signals:  # A stop signal arrived while the nodes were agreeing on the cause.
             return 128 + local.signals[0]
         if config.job.max_restarts:
             restart_after(cause, config.job.max_restarts, has_diverged, folder)
@@ -69,8 +69,8 @@ def launch(ranks: int, nodes: Nodes, config: Config) -> int:
     return cause.status if is_told_to_stop else failure.status
 
 
-class _Ranks:
-    """A _Ranks runs and watches this node's ranks, for one attempt."""
+class _RankSupervisor:
+    """A _RankSupervisor runs and watches this node's ranks until they end. A restart creates a new one."""
 
     def __init__(self, count: int, nodes: Nodes, config: Config, logs: Path) -> None:
         self.signals: list[int] = []
@@ -87,7 +87,7 @@ class _Ranks:
         self._found: set[psutil.Process] = set()
 
     def run(self) -> Failure | None:
-        """Run the ranks to their end. If they fail, print why, and return this node's account of it."""
+        """Run the ranks until they exit. If they fail, print the cause and return it."""
         os.environ[LAUNCHER_VARIABLE] = str(os.getpid())
         if self._config.job.max_restarts:
             os.environ[HEARTBEATS_VARIABLE] = str(self._logs)
@@ -105,7 +105,7 @@ class _Ranks:
         return self._explain([])
 
     def _start_torchrun(self) -> Future[None]:
-        """Run torchrun in a thread, where it installs no signal handlers and may wait long for a node that has gone."""
+        """Run torchrun in a thread, so that it installs no signal handlers and cannot block on a dead node."""
         options = [f"--nproc-per-node={self._count}", f"--log-dir={self._logs}"]
         options += self._nodes.torchrun_options(self._config.comm.init_timeout_seconds)
         hidden = [rank for rank in range(self._count) if rank not in shown_ranks()]
@@ -124,7 +124,7 @@ class _Ranks:
         return outcome
 
     def _watch(self, torchrun: Future[None]) -> None:
-        """Wait for torchrun, and kill the ranks if one hangs or if they outlast a failure on any node."""
+        """Wait for torchrun. Kill the ranks if one hangs, or if they keep running after a failure on any node."""
         deadline = math.inf
         while not wait([torchrun], POLL_SECONDS).done:
             hang = self.watchdog.find_hang(self._pids()) if self._config.job.max_restarts else None
@@ -165,13 +165,13 @@ class _Ranks:
         self.signals.append(number)
 
     def _first_report(self) -> ErrorReport | None:
-        """Return what the first rank to raise an error has written."""
+        """Return the report of the first rank that raised an error, if there is one."""
         reports = map(ErrorReport.read, self._logs.glob(f"*/*/{worker.FIRST_ERROR}"))
         return next(filter(None, reports), None)
 
     def _explain(self, exits: list[ProcessFailure]) -> Failure:
         """Print why the ranks have ended, and return that as a Failure."""
-        # SIGTERM is how torchrun ends the others. A rank that died of another signal had no chance to report.
+        # torchrun ends the surviving ranks with SIGTERM. A rank that died of another signal could not report.
         crashes = [each for each in exits if each.exitcode < 0 and -each.exitcode not in STOP_SIGNALS]
         stop = self._stop_signal({each.exitcode for each in exits}, bool(crashes))
         if stop:
@@ -184,7 +184,7 @@ class _Ranks:
             report.show()
             activity = self.watchdog.activity_of(report.pid)
             what = f"{_sentence(rank_on_host(report.rank), 'failed', activity)}: {report.reason}"
-            # An outage says nothing about the step that it struck, so it does not count as a failure of that step.
+            # An outage of a store is not the step's fault, so it does not count as a repeated failure of that step.
             failure = Failure(report.kind, report.time, what, "" if report.is_transient else activity)
         elif exits:
             failure = self._explain_crash(min(crashes or exits, key=_likelihood_order))
@@ -197,14 +197,14 @@ class _Ranks:
         return min([failure, *self.watchdog.suspects()])
 
     def _stop_signal(self, statuses: set[int], has_crashed: bool) -> int | None:
-        """Return the signal after which the ranks saved and stopped, or which came while they had nothing to save."""
+        """Return the stop signal that ended the ranks, with or without a save. Return None if they failed."""
         if self._was_idle_at_signal:
             return self.signals[0]
         if self.signals or not has_crashed:
             for number in STOP_SIGNALS:
                 if 128 + number in statuses:
                     return number
-        # Unless SIGTERM is all that happened, it was torchrun's answer to another failure.
+        # If anything else went wrong, a SIGTERM came from torchrun and was no request to stop.
         is_only_sigterm = statuses == {-signal.SIGTERM} and not (self._killed or self._first_report())
         from_outside = [number for number in STOP_SIGNALS if number != signal.SIGTERM or is_only_sigterm]
         return next((number for number in [*self.signals, *from_outside] if -number in statuses), None)
@@ -221,7 +221,7 @@ class _Ranks:
 
 
 def _likelihood_order(ended: ProcessFailure) -> tuple[int, int]:
-    """Sort the likeliest cause first. A rank that only outlived its neighbour exits with 1, or gets SIGTERM."""
+    """Sort the likeliest cause first. A rank that fails only because another did exits with 1 or gets SIGTERM."""
     return {1: 1, -signal.SIGTERM: 2}.get(ended.exitcode, 0), ended.timestamp
 
 

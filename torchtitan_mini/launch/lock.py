@@ -1,6 +1,7 @@
-"""This module keeps a second job out of a live job's folders. The kernel frees a lock however its holder ends.
+"""This module locks a job's folders, so that no second job writes to them.
 
-A network file system may keep the lock of a node that has died, and a store has no locks. Leases cover both.
+The kernel frees a file lock when its process dies. But a network file system may keep the lock of a dead node, and an
+object store has no locks. For those two cases, the holder also renews a lease.
 """
 
 import fcntl
@@ -26,7 +27,7 @@ from torchtitan_mini.utils.errors import UserError, prefixed
 log = logging.getLogger(__name__)
 
 ID_FILE = ".id"
-# The ranks of a job that was just killed take a moment to go.
+# The ranks of a job that was just killed take a moment to exit.
 WAIT_SECONDS = 2
 POLL_SECONDS = 0.05
 
@@ -52,13 +53,13 @@ def hold_folders(config: Config) -> Iterator[None]:
 
 
 def hand_over(held: ExitStack) -> None:
-    """Keep the folders held until this process has become the next phase's program, and leave the locks to that."""
+    """Keep the folders locked across the exec that starts the next phase, which then takes the locks over."""
     _handed_over.append(held.pop_all())
     inherited.put("descriptors", _descriptors)
 
 
 def require_free_folders(config: Config) -> None:
-    """Refuse folders that another job holds. The launcher calls this, and leaves it to rank 0 to hold them."""
+    """Refuse folders that another job has locked. The launcher only checks, and rank 0 then takes the locks."""
     if any(isinstance(folder, RemotePath) or (folder / LOCK_FILE).exists() for folder in _folders(config).values()):
         with hold_folders(config):
             pass
@@ -73,7 +74,7 @@ def _folders(config: Config) -> dict[str, Location]:
 
 
 def _identity(dump_folder: Path) -> str:
-    """Return an id of the dump folder, which differs for a copy, and for the same path on another machine."""
+    """Return an id of the dump folder. A copy has another id, and so has the same path on another machine."""
     file = dump_folder / ID_FILE
     if not file.exists() or not file.stat().st_size:
         file.write_text(uuid.uuid4().hex, encoding="utf-8")

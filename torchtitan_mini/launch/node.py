@@ -1,4 +1,4 @@
-"""This module is one node's part of a job: it checks and prepares the run, and then starts the ranks."""
+"""This module checks and prepares a run on one node, and then starts that node's ranks."""
 
 import importlib
 import logging
@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from torchtitan_mini.config.schema import Config
 from torchtitan_mini.launch.pins import pin_code, require_pinned_code
-from torchtitan_mini.launch.restarts import outlast_outages, require_restartable
+from torchtitan_mini.launch.restarts import require_restartable, retry_during_outages
 from torchtitan_mini.metrics.run_folder import RunFolder
 from torchtitan_mini.runtime import inherited
 from torchtitan_mini.runtime.inherited import RestartState
@@ -27,11 +27,11 @@ log = logging.getLogger(__name__)
 def run_node(config: Config, problems: Sequence[Problem | str] = ()) -> int:
     """Run the pinned config on the ranks and nodes that NGPU and NNODES name, and return the exit status.
 
-    This takes over the process: it handles its signals, and a restart replaces its image.
+    The function takes over the process: it installs signal handlers, and a restart calls exec.
     """
     RestartState.present().pass_on()
     require_pinned_code()
-    return outlast_outages(lambda: _check_and_launch(config, problems))
+    return retry_during_outages(lambda: _check_and_launch(config, problems))
 
 
 def _check_and_launch(config: Config, problems: Sequence[Problem | str]) -> int:
@@ -55,7 +55,7 @@ def _check_and_launch(config: Config, problems: Sequence[Problem | str]) -> int:
 
         verify_declarations(plan.specs)
     if nodes.count > 1:
-        # The ranks tokenize after the meeting, so that a slow node is not taken for an absent one.
+        # The ranks tokenize after the rendezvous, so that a node with much to tokenize does not miss it.
         prepare_weights(plan)
         patience = max(config.comm.train_timeout_seconds, GONE_SECONDS) if config.job.max_restarts else math.inf
         nodes.meet(config.comm.init_timeout_seconds, patience)

@@ -1,7 +1,7 @@
-"""This module lets a job's launchers, one on each node, meet and agree on the cause of a failure.
+"""This module connects a job's launchers, one on each node, so that they agree on the cause of a failure.
 
-They use the store that torchrun then uses too. Node 0 holds it and decides, so another node's traffic does not grow
-with the job.
+The launchers share torchrun's TCPStore. Node 0 hosts the store and makes every decision, so the traffic of the other
+nodes does not grow with the size of the job.
 """
 
 import json
@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 # These are the keys in the store.
 CLAIMS = "torchtitan_mini/claims"  # For each node number, this counts the launchers that have claimed it.
-BEATS = "torchtitan_mini/beats"  # Each launcher raises its own counter while it lives.
+BEATS = "torchtitan_mini/beats"  # Each launcher increments its own counter as a heartbeat.
 ARRIVALS = "torchtitan_mini/arrivals"  # Each launcher appends a line as it arrives.
 MET = "torchtitan_mini/met"  # Node 0 sets this once all have arrived.
 FAILED = "torchtitan_mini/failed"  # The first node to fail sets this, so that the others end their ranks.
@@ -35,23 +35,23 @@ CAUSE = "torchtitan_mini/cause"  # Node 0 sets this to the Failure that caused t
 TOLD = "torchtitan_mini/told"  # This counts the launchers that have read the cause.
 
 POLL_SECONDS = 0.25
-# The store's own pauses between tries grow to a minute.
+# Each try to connect is this short, since TCPStore's own pauses between retries grow to a minute.
 CONNECT_SECONDS = 3
-# Once a failure is known, a launcher that is silent for this long has gone.
+# Once a failure is known, a launcher that is silent for this long counts as dead.
 GONE_SECONDS = 10
 
 
 @dataclass
 class Nodes:
-    """Nodes is one launcher's connection to the others. With a count of 1, it needs no store."""
+    """A Nodes object connects one launcher to the others. A job on one node needs no store."""
 
     count: int = 1
     own: int = 0
-    """This is the number of this launcher's node."""
+    """`own` is the number of this launcher's node."""
     address: str = ""
     port: int = 0
     alarm: Failure | None = None
-    """This is the first failure that any node has announced, which need not be the cause."""
+    """`alarm` is the first failure that any node has announced, which need not be the cause."""
     _account: Failure | None = None
     _cause: Failure | None = None
     _hosts: dict[int, str] = field(default_factory=dict)
@@ -74,7 +74,7 @@ class Nodes:
         """Wait up to `seconds` for all launchers. Afterwards, one that is silent for `patience` seconds has failed."""
         deadline = time.monotonic() + seconds
         self._patience = patience
-        # While the store connects, no handler written in Python runs, so Ctrl-C would go unheard.
+        # While the store connects, Python runs no signal handlers, so Ctrl-C would have no effect.
         signal.signal(signal.SIGINT, signal.SIG_DFL)
         log.info(f"Node {self.own} of {self.count} is waiting for the others at {self.address}:{self.port}")
         while not self._store:
@@ -85,22 +85,22 @@ class Nodes:
                 self._arrive(store, deadline)
                 self._store = store
             except DistError as error:
-                # Node 0 is not there yet, or that was the store of an attempt that has now ended.
+                # Either node 0 has not started yet, or this was the store of the previous attempt, which has closed.
                 if self.own == 0 or time.monotonic() > deadline:
                     raise self._unmet(error) from None
                 time.sleep(POLL_SECONDS)
-        # A call to a node that has lost power does not return, so the launcher itself makes none.
+        # A call to a node that has lost power never returns, so only this thread uses the store from here on.
         self._thread = threading.Thread(target=self._keep_in_touch, args=[self._store], daemon=True)
         self._thread.start()
 
     def has_failed(self) -> bool:
-        """Return whether any node has failed or gone. Call this several times a second."""
+        """Return whether any node has failed or died. Call this several times a second."""
         if self.own and self._silences.measure({0: self._answers})[0] > self._silence_limit():
             self._lose_node_0()
         return self.alarm is not None
 
     def agree_on_cause(self, own: Failure) -> Failure:
-        """Give this node's account of the failure, once its ranks have ended, and return the job's first failure."""
+        """Publish this node's failure, and return the job's first one. Call this once the ranks have ended."""
         self._account = own
         self.alarm = self.alarm or own
         while self._thread and self._thread.is_alive() and not self._cause:
@@ -117,7 +117,7 @@ class Nodes:
         """Announce this node, wait for all others, and adopt the job's count of restarts."""
         beats = f"{BEATS}/{self.own}"
         if store.add(f"{CLAIMS}/{self.own}", 1) > 1:
-            # Another node has this number, or this node had it before it failed. In that case the store will soon go.
+            # Either another node has this number, or this is the previous attempt's store, which will soon close.
             last = store.add(beats, 0)
             while store.add(beats, 0) == last and time.monotonic() < deadline:
                 time.sleep(POLL_SECONDS)
@@ -170,7 +170,7 @@ class Nodes:
             self._lose_node_0()
 
     def _conclude(self, store: TCPStore) -> Failure | None:
-        """Publish and return the cause, once every node has given its account or has gone. Only node 0 calls this."""
+        """Publish and return the cause, once every node has reported its failure or died. Only node 0 calls this."""
         beats = dict(enumerate(store.multi_get([f"{BEATS}/{node}" for node in range(self.count)])))
         silences = self._silences.measure(beats)
         lost = {node: self._lost(node) for node, seconds in silences.items() if seconds > self._silence_limit()}

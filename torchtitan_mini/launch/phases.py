@@ -1,6 +1,7 @@
-"""This module goes from one phase to the next: a rank saves, and resumes as a new program in the same process.
+"""This module starts a rank's next phase. The rank saves, restarts itself with exec, and resumes.
 
-Nothing of the last phase is then left, on the host or on the device. torchrun sees one rank that runs all phases.
+The exec frees all of the last phase's memory, on the host and on the device. The process id stays the same, so
+torchrun sees one rank that runs all phases.
 """
 
 import atexit
@@ -34,12 +35,12 @@ def run_phases(run_one: Callable[[], int]) -> int:
 
 
 def start_again(environment: dict[str, str], folder: str) -> NoReturn:
-    """Replace this process's image with a new start of the same program, which keeps only the locks open."""
+    """Restart this program with exec. Only the standard streams and the lock files stay open."""
     sys.stdout.flush()
     sys.stderr.flush()
     locks = (inherited.get("descriptors") or {}).values()
     for descriptor in map(int, os.listdir("/dev/fd")):
-        with suppress(OSError):  # The files of C libraries would else stay open.
+        with suppress(OSError):  # The files of C libraries would otherwise stay open.
             os.set_inheritable(descriptor, descriptor <= 2 or descriptor in locks)
     os.chdir(folder)
     os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], environment)

@@ -1,6 +1,6 @@
 """This module makes sure that a job runs what was checked at its start.
 
-Each rank, phase and restart is a new program, which would read the files anew. So the job's first process puts the
+Each rank, phase and restart is a new program, which would read the files again. So the job's first process puts the
 config and a digest of each source file into the environment. Later ones use that config, and stop if the code changed.
 """
 
@@ -21,7 +21,7 @@ CODE_SECTIONS = ("model", "optimizer", "objective", "callbacks")
 
 
 def pin_config(config: Config) -> None:
-    """Leave the config for every program that this one starts or becomes."""
+    """Put the config into the environment, for child processes and for this one after an exec."""
     inherited.put("config", config.to_json())
 
 
@@ -47,7 +47,7 @@ def user_code_names(config: Config) -> Iterator[tuple[str, str]]:
 
 
 def pin_code(configs: list[Config]) -> None:
-    """Record the trainer's source and that of the user's modules, which the checks have imported by now."""
+    """Record digests of the trainer's source files and the user's. The checks have imported the user's by now."""
     if inherited.get("code") is None:
         inherited.put("code", {str(file): _digest(file) for file in _source_files(configs)})
 
@@ -65,7 +65,7 @@ def require_pinned_code() -> None:
 
 
 def _source_files(configs: list[Config]) -> Iterator[Path]:
-    """Yield the trainer's files, and if the config names a user's code, all imported files that are not installed."""
+    """Yield the trainer's files. If a config names a user's code, also yield imported files outside libraries."""
     yield from PACKAGE.rglob("*.py")
     names = [name for config in configs for _, name in user_code_names(config)]
     if not names:

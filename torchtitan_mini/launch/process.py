@@ -25,7 +25,7 @@ from torchtitan_mini.utils.errors import UserError, raise_if_any
 
 POLL_SECONDS = 0.05
 LOG_TAIL_BYTES = 4000
-# The caller may itself be a rank or a node of some job. The run must not take itself for a part of that job.
+# The caller may itself be a rank or a node of some job. The run must not inherit that job's variables.
 JOB_VARIABLES = (
     *("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "NGPU", "NNODES", "NODE_RANK"),
     *(inherited.STARTS_VARIABLE, inherited.LAUNCHER_VARIABLE),
@@ -73,7 +73,7 @@ class RunProcess:
         self._report_file = Path(self._scratch.name, "error.json")
         self._shows_log = log_file is None
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        # With a pipe in place of a file, the run would block whenever nobody reads, and fail once the caller has gone.
+        # With a pipe in place of a file, the run would block whenever nobody reads, and fail once the caller exits.
         self._log = Path(log_file or Path(self._scratch.name, "log")).expanduser().absolute()
         self._log.parent.mkdir(parents=True, exist_ok=True)
         variables = base_environment(ranks) | config_variables(config) | dict(environment or {})
@@ -87,7 +87,7 @@ class RunProcess:
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
-                start_new_session=True,  # Ctrl-C in a terminal reaches only the caller, who decides.
+                start_new_session=True,  # Ctrl-C then reaches only the caller, which stops the run in order.
             )
 
     def __enter__(self) -> "RunProcess":
@@ -108,7 +108,7 @@ class RunProcess:
         return self._process.poll() is not None
 
     def stop(self) -> None:
-        """Ask the run to save and stop after its present step. This does not wait, and any thread may call it."""
+        """Ask the run to save and stop after its current step. This does not wait, and any thread may call it."""
         self._process.terminate()
 
     def wait(self) -> RunFolder:
@@ -184,7 +184,7 @@ def _require_runnable(config: Config, ranks: int) -> None:
 
 
 def base_environment(ranks: int) -> dict[str, str]:
-    """Return the variables of a run on that many ranks, but for those that name its config and its files."""
+    """Return the variables of a run on that many ranks, except those that name its config and its files."""
     kept = {
         name: value
         for name, value in os.environ.items()

@@ -1,7 +1,7 @@
 """This module decides whether a job that has failed starts again.
 
-torchrun's own restarts cannot tell a mistake from a fault, and keep a store that dies with the first node. So a
-launcher starts over as a new program in the same process, and meets the others again.
+torchrun's own restarts cannot tell a user's mistake from a fault of the machine, and they rely on a store that dies
+with node 0. So each launcher restarts itself with exec, and the nodes hold a new rendezvous.
 """
 
 import os
@@ -22,7 +22,7 @@ OUTAGE_PAUSE_SECONDS = 10
 
 
 def require_restartable(config: Config, has_launcher: bool) -> None:
-    """Refuse `job.max_restarts` where nothing can restart the ranks. That depends on how the job was started."""
+    """Refuse `job.max_restarts` if the job was started in a way that cannot restart its ranks."""
     if not config.job.max_restarts:
         return
     if not has_launcher:
@@ -34,8 +34,8 @@ def require_restartable(config: Config, has_launcher: bool) -> None:
         raise UserError("job.max_restarts: needs Linux, whose clocks tell a thread that hangs from one that works")
 
 
-def outlast_outages(start_job: Callable[[], int]) -> int:
-    """Start the job, and if that is a restart or a requeue, keep trying while a store or the hub is down.
+def retry_during_outages(start_job: Callable[[], int]) -> int:
+    """Start the job. After a restart or a SLURM requeue, retry while an object store or the hub is down.
 
     The outage may be what ended the last attempt. A first start fails at once, since its user is there to see why.
     """
@@ -54,7 +54,7 @@ def outlast_outages(start_job: Callable[[], int]) -> int:
 def restart_after(
     failure: Failure, max_restarts: int, has_diverged: bool = False, folder: RunFolder | None = None
 ) -> None:
-    """Restart the job, or else say why not and return. All nodes have the same failure, and so decide alike.
+    """Restart the job, or print why not and return. All nodes get the same failure, so they decide the same.
 
     Node 0 passes the run's `folder`, in which the restart is recorded.
     """

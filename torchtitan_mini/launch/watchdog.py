@@ -7,14 +7,14 @@ from pathlib import Path
 from torchtitan_mini.launch.failures import Failure, Kind, rank_on_host
 from torchtitan_mini.runtime.heartbeat import STARTING, Beat, read_beat
 
-# A rank that waits for the hung one is silent too, and gives up at the limit. This lets it do so first.
+# A rank that waits for a hung one is silent too, until its own timeout. This margin lets that timeout come first.
 MARGIN_SECONDS = 5
 
 
 class SilenceTimer:
     """A SilenceTimer measures how long each of several signs of life has stayed the same.
 
-    It counts only time in which its own process was running, so that a job that was suspended as a whole has not hung.
+    It counts only the time in which its own process ran, so that a suspended job is not mistaken for a hung one.
     """
 
     def __init__(self) -> None:
@@ -23,7 +23,7 @@ class SilenceTimer:
         self._last_call = time.monotonic()
 
     def measure(self, signs: Mapping[int, object]) -> dict[int, float]:
-        """Take the present signs, and return the seconds for which each has not changed."""
+        """Take the current signs, and return the seconds for which each has not changed."""
         now = time.monotonic()
         passed = min(now - self._last_call, 1)
         self._last_call = now
@@ -65,7 +65,7 @@ class Watchdog:
         return min(hangs, default=None)
 
     def suspects(self) -> list[Failure]:
-        """Return the ranks that fell silent in their last activity, and did not even notice a failure."""
+        """Return a failure for each rank that fell silent in its last activity and never reported an error."""
         found = []
         for pid, silence in self._suspects.items():
             beat = self._beat(pid)

@@ -1,4 +1,4 @@
-"""This module is one rank's process. torchrun starts it, and it takes the job's config from the environment."""
+"""This module is the program that torchrun starts for each rank. It reads the config from the environment."""
 
 import atexit
 import gc
@@ -33,7 +33,7 @@ FLIGHT_RECORD_SECONDS = 5
 
 def run_as_process(run_one_phase: Callable[[], int]) -> None:
     """Make this process a rank: set up its log and its heartbeat, run all phases, and report any error."""
-    atexit.register(gc.freeze)  # The last collections would else walk all that torch has imported, several times.
+    atexit.register(gc.freeze)  # This skips the slow garbage collections of torch's objects at exit.
     if "TORCHELASTIC_RUN_ID" in os.environ:
         launcher = int(os.environ.get(LAUNCHER_VARIABLE) or os.getppid())
         threading.Thread(target=_end_with, args=[launcher], daemon=True).start()
@@ -50,7 +50,7 @@ def run_as_process(run_one_phase: Callable[[], int]) -> None:
         sys.stdout.flush()
         sys.stderr.flush()
         if lost_contact(error) and os.environ.get("TORCH_NCCL_DUMP_ON_TIMEOUT") == "1":
-            # A wait on gloo gives up in the same moment as NCCL's, whose record is written by another thread.
+            # gloo and NCCL time out together, and NCCL's flight recorder needs a moment to write its file.
             time.sleep(FLIGHT_RECORD_SECONDS)
         # An orderly exit would wait for collectives that will never finish.
         os._exit(128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1)
@@ -63,7 +63,7 @@ def run_phase(config: Config, problems: Sequence[Problem | str] = ()) -> int:
     if os.environ.get("LOCAL_RANK", "0") == "0":
         require_pinned_code()
     with ExitStack() as folders:
-        if follows_a_phase() and leads_the_job():  # This comes before torch's import, which can outlast a lease.
+        if follows_a_phase() and leads_the_job():  # Do this first, since importing torch can outlast a lease.
             folders.enter_context(hold_folders(config))
         from torchtitan_mini.launch.rank import set_up_and_train
         from torchtitan_mini.runtime.signals import end_on_signals
@@ -81,7 +81,7 @@ def _report(error: BaseException) -> None:
     own_file = os.environ.get("TORCHELASTIC_ERROR_FILE")
     if own_file:
         try:
-            # That file is in this rank's folder, inside the folder of torchrun's present attempt.
+            # torchrun gives each rank a folder for that file, inside one folder for the current attempt.
             with open(Path(own_file).parents[1] / FIRST_ERROR, "x", encoding="utf-8") as file:
                 file.write(report.to_json())
         except FileExistsError:
@@ -95,7 +95,7 @@ def _report(error: BaseException) -> None:
 
 
 def _end_with(launcher: int) -> None:
-    """Kill this rank once its launcher has gone. torchrun starts it in a session of its own, where it would live on."""
+    """Kill this rank once its launcher has died. torchrun gives it its own session, so nothing else would."""
     while os.getppid() == launcher:
         time.sleep(0.1)
     # Its children, such as compilers, are killed too, unless it shares its process group with others.
