@@ -87,7 +87,7 @@ def test_transformers_gives_the_training_runs_ids(model, tmp_path, kind):
     again = load_tokenizer(str(tmp_path / "out"))
     assert (len(theirs), theirs.eos_token_id) == (ours.vocab_size, ours.eos_id)
     assert (again.vocab_size, again.bos_id, again.eos_id) == (ours.vocab_size, ours.bos_id, ours.eos_id)
-    # A unigram model's spellings of a run can tie, as docs/reference/huggingface.md says.
+    # A unigram model's spellings of a run can tie, as docs/reference/tokenizers.md says.
     for text in TEXTS + RUNS * (kind != "unigram"):
         ids = ours.encode(text)
         assert (

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 
 # The peaks are dense bfloat16 TFLOP/s with float32 sums. The first key found among the words of a GPU's name counts.
+# The figures for the GB300, B300, MI325X, MI355X, H800, GH200, H20, A800, L40, L4, A10G, RTX 5090 and RTX PRO 6000 are
+# as others quote them, and were not checked against the makers' own sheets.
 PEAK_TFLOPS = {
     "H100 PCIE": 756,
     "H800 PCIE": 756,
