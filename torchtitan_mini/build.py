@@ -13,7 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from torchtitan_mini.job.spec import RunSpec
-from torchtitan_mini.model.contract import ParameterRule, declared, plain_matrices
+from torchtitan_mini.model.contract import ParameterRule, declared, group_roles, plain_matrices, plain_rules
 from torchtitan_mini.model.init import initialize
 from torchtitan_mini.model.mixers import Mixer
 from torchtitan_mini.model.sums import NamedSums
@@ -123,6 +123,7 @@ def build_model(spec: RunSpec, mesh: DeviceMesh, will_load: bool = False) -> Sha
         device=device,
         compute_dtype=dtype,
         matrices=spec.model.block_matrices,
+        roles=spec.model.roles,
         blocks=dict(model.layers.items()),
         sums=model.sums,
         pipeline=pipeline,
@@ -155,8 +156,11 @@ def shard_module(
         groups = [mesh.get_group("shard"), mesh.get_group("replicate")] if isinstance(values, DTensor) else [None]
         for group in groups:
             dist.broadcast(local(values), group=group, group_src=0)
+    # FSDP gives the modules new classes, which declare nothing.
+    matrices = plain_matrices(module, blocks)
+    roles = group_roles(plain_rules(module), matrices)
     apply_fsdp(module, blocks, mesh, compute_dtype, stay_gathered=[module], cast_inputs=True)
-    return ShardedModel(module, mesh, device, compute_dtype, plain_matrices(module, blocks))
+    return ShardedModel(module, mesh, device, compute_dtype, matrices, roles)
 
 
 def _build_teacher(

@@ -277,6 +277,12 @@ def test_state_of_whole_groups_is_not_dealt_to_other_groups(tmp_path):
     with pytest.raises(UserError, match=r"optimizer\.param_groups.*its own grouping"):
         check_at_launch(regrouped)
     check_at_launch(regrouped | {EXCLUDE: "optimizer"})
+    by_role = settings | {"optimizer.param_groups": '[{role = "norm"}]', EXCLUDE: "optimizer"}
+    run(by_role | {"training.steps": 2})
+    del by_role[EXCLUDE]
+    check_at_launch(by_role | {"optimizer.param_groups": '[{role = "norm", lr_factor = 2}]'})
+    with pytest.raises(UserError, match=r"optimizer\.param_groups.*its own grouping"):
+        check_at_launch(by_role | {"optimizer.param_groups": '[{role = "head"}]'})
 
 
 def test_load_step_goes_back_once_and_keeps_the_later_checkpoints(unbroken, tmp_path):

@@ -234,6 +234,8 @@ def test_keys_that_no_layer_reads_get_a_line():
         ({}, ["Weight decay acts on A_log and dt_bias"]),
         ({"optimizer.param_groups": '[{pattern = "bias", weight_decay = 0}]'}, ["Weight decay acts on A_log"]),
         ({"optimizer.param_groups": '[{pattern = "A_log|dt_bias", weight_decay = 0}]'}, []),
+        ({"optimizer.param_groups": '[{role = "bias", weight_decay = 0}]'}, []),
+        ({"optimizer.param_groups": '[{role = "bias"}]'}, ["Weight decay acts on A_log and dt_bias"]),
         ({"optimizer.weight_decay": 0}, []),
         ({"model.full_attention_interval": 0}, []),
     ],

@@ -29,10 +29,10 @@ from torchtitan_mini.model import grouped
 from torchtitan_mini.model.block import SparseBlock
 from torchtitan_mini.model.experts import _WeightedGate
 from torchtitan_mini.model.grouped import grouped_mm, sorting, transposing
-from torchtitan_mini.optim.groups import assign_groups
+from torchtitan_mini.optim.groups import group_problems
 from torchtitan_mini.parallel import activation_checkpoint, expert
 from torchtitan_mini.trainer.callbacks.router_collapse import RouterCollapse
-from torchtitan_mini.utils.errors import UserError
+from torchtitan_mini.utils.errors import UserError, raise_if_any
 
 BALANCING = {"aux_loss_coeff": 0.3, "router_z_loss_coeff": 0.1, "load_balance_coeff": 0.05}
 MOE = {"num_experts": 8, "top_k": 2, "hidden_dim": 12, "num_shared_experts": 1} | BALANCING
@@ -350,7 +350,7 @@ def test_a_collapsed_router_gets_one_warning_each_time():
 def test_what_cannot_work_is_refused_with_what_would(settings, message):
     with pytest.raises(UserError, match=message):
         spec = spec_for(SPARSE | settings, 4)
-        assign_groups(spec.model.meta, spec.model.block_matrices, spec.config.optimizer)
+        raise_if_any(group_problems(spec.model.roles, spec.model.block_matrices, spec.config.optimizer))
 
 
 def test_a_dense_model_takes_no_expert_degree():

@@ -14,6 +14,9 @@ from torchtitan_mini.parallel.shards import local, own_shard
 RUN = {"model.moe.num_experts": 4, "model.moe.top_k": 2, "model.moe.hidden_dim": 12, "model.n_layers": 1}
 RUN |= {"parallelism.expert_parallel_degree": 2, "optimizer.lr": 0.01}
 RUN |= {"lr_scheduler.warmup_steps": 0, "lr_scheduler.decay_ratio": 0}
+RUN_WITH_GROUPS = RUN | {
+    "optimizer.param_groups": '[{role = "norm", lr_factor = 3, beta1 = 0.5}, {role = "head", beta2 = 0.25}]'
+}
 COMPILED = {"compile.enable": True, "compile.components": "optimizer", "compile.backend": "aot_eager"}
 ADAMS = [
     {"optimizer.name": name, "optimizer.implementation": implementation, "optimizer.tensor_lr": tensor_lr}
@@ -62,14 +65,20 @@ def compare_with_torch(cases):
     torch.manual_seed(0)
     with builder() as build, as_on_a_gpu():
         for settings in cases:
-            spec, step = build(RUN | settings)
+            spec, step = build(RUN_WITH_GROUPS | settings)
             model = plain_model(spec)
             named = dict(model.named_parameters())
             is_muon = settings["optimizer.name"] == "Muon"
             # test_muon.py judges the matrices.
             judged = [name for name in named if not (is_muon and name in step.model.matrices)]
             kind = torch.optim.Adam if settings["optimizer.name"] == "Adam" else torch.optim.AdamW
-            reference = kind(model.parameters(), lr=0.01, betas=(0.9, 0.95), weight_decay=0.1, foreach=False)
+            norms = [name for name in named if "norm" in name]
+            groups = [
+                {"params": [named[name] for name in norms], "lr": 0.03, "betas": (0.5, 0.95)},
+                {"params": [named["output.weight"]], "betas": (0.9, 0.25)},
+                {"params": [named[name] for name in named if name not in [*norms, "output.weight"]]},
+            ]
+            reference = kind(groups, lr=0.01, betas=(0.9, 0.95), weight_decay=0.1, foreach=False)
             for number in (1, 2, 3):
                 gradients = {name: torch.randn_like(parameter) for name, parameter in named.items()}
                 assert_skips(step, gradients, number)

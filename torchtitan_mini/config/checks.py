@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from torchtitan_mini.config.keys import all_keys, changed_keys, flatten
-from torchtitan_mini.config.schema import Config, OptimizerConfig
+from torchtitan_mini.config.schema import Config, OptimizerConfig, ParamGroup
 from torchtitan_mini.utils.errors import Problem
 
 MAX_STEP_TOKENS = 2**30
@@ -110,17 +110,25 @@ def optimizer_problems(config: OptimizerConfig) -> Iterator[Problem]:
         )
     if config.lr_scaling != "linear" and config.base_batch_size is None:
         yield Problem("optimizer.lr_scaling", "needs optimizer.base_batch_size")
-    yield from pattern_problems(config)
-
-
-def pattern_problems(config: OptimizerConfig) -> Iterator[Problem]:
-    """Yield a problem for each parameter group whose pattern does not compile."""
     for index, group in enumerate(config.param_groups):
+        yield from _group_problems(f"optimizer.param_groups[{index}]", group, config.name)
+
+
+def _group_problems(key: str, group: ParamGroup, optimizer_name: str) -> Iterator[Problem]:
+    if group.pattern and group.role:
+        yield Problem(f"{key}.pattern", "cannot be set together with role", "Keep one of the two")
+    elif not (group.pattern or group.role):
+        yield Problem(f"{key}.pattern", "is missing", "Set it, or role in its place")
+    elif group.pattern:
         try:
             re.compile(group.pattern)
         except re.error as error:
-            key = f"optimizer.param_groups[{index}].pattern"
-            yield Problem(key, f"{group.pattern!r} is not a regular expression: {error}")
+            yield Problem(f"{key}.pattern", f"{group.pattern!r} is not a regular expression: {error}")
+    if group.lr is not None and group.lr_factor is not None:
+        yield Problem(f"{key}.lr_factor", "cannot be set together with lr", "Keep one of the two")
+    if ":" in optimizer_name:
+        for beta in group.written_betas:
+            yield Problem(f"{key}.{beta}", f"is not passed to {optimizer_name}", "Set the betas in your factory")
 
 
 def _factory_problems(config: OptimizerConfig) -> Iterator[Problem]:

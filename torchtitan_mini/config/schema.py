@@ -62,14 +62,27 @@ class JobConfig(Section):
 
 
 class ParamGroup(Section):
-    """A ParamGroup gives the parameters that match a pattern their own learning rate and weight decay."""
+    """A ParamGroup gives the parameters of a pattern or a role their own learning rate, weight decay and betas."""
 
-    pattern: Text
+    pattern: Text | None = None
     """A regular expression that is searched for in each parameter's name."""
+    role: Literal["embedding", "head", "matrix", "norm", "bias", "router", "other"] | None = None
+    """The kind of parameter, in place of pattern. matrix means the blocks' matrices, with those of the experts."""
     lr: NonNegativeFloat | None = None
     """The group's peak learning rate. Unset: optimizer.lr."""
+    lr_factor: NonNegativeFloat | None = None
+    """The group's peak learning rate as a multiple of optimizer.lr, in place of lr."""
     weight_decay: NonNegativeFloat | None = None
     """The group's weight decay. Unset: optimizer.weight_decay."""
+    beta1: Beta | None = None
+    """The decay rate of Adam's first moment in this group. Unset: optimizer.beta1."""
+    beta2: Beta | None = None
+    """The decay rate of Adam's second moment in this group. Unset: optimizer.beta2."""
+
+    @property
+    def written_betas(self) -> list[str]:
+        """Return the names of the betas that the group sets."""
+        return [name for name in ("beta1", "beta2") if getattr(self, name) is not None]
 
 
 class OptimizerConfig(Section):
@@ -102,7 +115,8 @@ class OptimizerConfig(Section):
     kwargs: dict[str, Any] = {}
     """Keyword arguments for an optimizer factory. Muon takes momentum, nesterov and ns_steps."""
     param_groups: Annotated[list[ParamGroup], Field(max_length=4096)] = []
-    """Tables with the keys pattern, lr and weight_decay. A parameter belongs to the first group that matches it."""
+    """Tables with the keys pattern or role, lr or lr_factor, weight_decay, beta1 and beta2. A parameter belongs to the
+    first group that matches it."""
 
 
 class ScheduleConfig(Section):

@@ -28,7 +28,7 @@ from torchtitan_mini.model.own_forward import OwnForward, examine_forward
 from torchtitan_mini.model.probe import ignores_document_masks
 from torchtitan_mini.model.trial import block_faults, lost_first_values
 from torchtitan_mini.optim.factory import import_factory
-from torchtitan_mini.optim.groups import assign_groups
+from torchtitan_mini.optim.groups import group_problems
 from torchtitan_mini.parallel.layout import Layout, expert_problems, resolve_layout, split_problems
 from torchtitan_mini.parallel.stages import KEY, split_stages
 from torchtitan_mini.runtime.device import Card
@@ -262,7 +262,7 @@ def _optimizer_problems(config: OptimizerConfig, model: ModelDefinition) -> Prob
         collect_problems(problems, muon_options, config)
     faulty_keys = [Problem.of(problem).key or "" for problem in optimizer_problems(config)]
     if not any(key.endswith(".pattern") for key in faulty_keys):
-        collect_problems(problems, assign_groups, model.meta, model.block_matrices, config)
+        problems += group_problems(model.roles, model.block_matrices, config)
     return problems
 
 

@@ -172,9 +172,9 @@ def _has_group_state(manifest: Manifest) -> bool:
 
 
 def _has_other_groups(config: Config, saved: dict[str, Any]) -> bool:
-    def grouping(values: dict[str, Any]) -> tuple[list[str], bool, list[str]]:
-        patterns = [group["pattern"] for group in values["optimizer.param_groups"]]
-        return patterns, values["optimizer.early_step_in_backward"], values.get("training.freeze", [])
+    def grouping(values: dict[str, Any]) -> tuple[list[Any], bool, list[str]]:
+        choices = [(group["pattern"], group["role"]) for group in values["optimizer.param_groups"]]
+        return choices, values["optimizer.early_step_in_backward"], values.get("training.freeze", [])
 
     return grouping(saved) != grouping(settings(config))
 

@@ -6,7 +6,7 @@ A module declares through plain attributes, which docs/reference/models.md descr
 
 import inspect
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, get_args
 
@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torchtitan_mini.model.args import INIT_STD
 from torchtitan_mini.utils.errors import UserError, raise_if_any
 
-Role = Literal["embedding", "matrix", "stack", "router", "norm", "bias", "other"]
+Role = Literal["embedding", "head", "matrix", "stack", "router", "norm", "bias", "other"]
 
 
 @dataclass(frozen=True)
@@ -53,9 +53,10 @@ class ParameterRule:
         return [part.unflatten(0, (len(weights), -1)) for part in self.split(weights.flatten(0, 1)).values()]
 
 
-# These two rules take their deviation from `model.init_std`.
+# These three rules take their deviation from `model.init_std`.
 MATRIX = ParameterRule("matrix", std=INIT_STD, projection="input")
 EMBEDDING = ParameterRule("embedding", std=INIT_STD)
+HEAD = ParameterRule("head", std=INIT_STD, projection="head")
 BIAS = ParameterRule("bias")
 _BIAS = {"bias": BIAS}
 _NORM = {"weight": ParameterRule("norm", mean=1)}
@@ -72,7 +73,7 @@ TORCH_LAYERS: dict[type, dict[str, Any]] = {
 # These methods take no part in a forward pass.
 NOT_COMPUTING = ("__init__", "__repr__", "extra_repr", "flops_per_token", "updated_buffers")
 MUON_ROLES = ("matrix", "stack")
-DIMENSIONS = {"embedding": [2], "matrix": [2], "router": [2], "stack": [3, 4]}
+DIMENSIONS = {"embedding": [2], "head": [2], "matrix": [2], "router": [2], "stack": [3, 4]}
 
 
 def declared(module: nn.Module, name: str) -> Any:
@@ -129,7 +130,7 @@ def parameter_rules(model: nn.Module, init_std: float = INIT_STD) -> dict[str, P
         elif values.ndim not in DIMENSIONS.get(str(rule.role), [values.ndim]):
             problems.append(f"{shown} has {values.ndim} dimensions, so it is no {rule.role}")
         else:
-            std = init_std if candidates[0] is MATRIX or candidates[0] is EMBEDDING else rule.std
+            std = init_std if any(candidates[0] is each for each in (MATRIX, EMBEDDING, HEAD)) else rule.std
             rules[name] = replace(rule, std=std, parts=getattr(owner, "rows_in_group", {}))
     for name in written:
         # A parameter that is None, such as a tied head's weight, is absent on purpose.
@@ -153,6 +154,26 @@ def plain_matrices(module: nn.Module, blocks: Iterable[nn.Module]) -> dict[str, 
         if parameter in inside
     }
     return {name: rule for name, rule in rules.items() if rule.role in MUON_ROLES}
+
+
+def plain_rules(module: nn.Module) -> dict[str, ParameterRule]:
+    """Return the rule of each parameter of a module given to `shard_module`, which need not have written any."""
+    written = _written_rules(module)
+    rules = {}
+    for name, _ in module.named_parameters():
+        path, _, leaf = name.rpartition(".")
+        layers_rules = declared(module.get_submodule(path), "parameter_rules") or {}
+        rules[name] = _merged([*written.get(name, []), layers_rules.get(leaf, ParameterRule())])
+    return rules
+
+
+def group_roles(rules: Mapping[str, ParameterRule], block_matrices: Collection[str]) -> dict[str, str]:
+    """Return the role by which `optimizer.param_groups` knows each parameter.
+
+    There, `matrix` means just what Muon would train, since that optimizer needs another learning rate than Adam.
+    """
+    roles = {name: "other" if rule.role in MUON_ROLES else str(rule.role) for name, rule in rules.items()}
+    return roles | dict.fromkeys(block_matrices, "matrix")
 
 
 def _storage_problems(model: nn.Module) -> Iterator[str]:

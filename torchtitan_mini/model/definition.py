@@ -15,12 +15,13 @@ from torchtitan_mini.model.block import SparseBlock
 from torchtitan_mini.model.contract import (
     MUON_ROLES,
     ParameterRule,
+    group_roles,
     join_fqn,
     parameter_rules,
     tensor_plan,
     wildcard_layer_index,
 )
-from torchtitan_mini.model.freezing import apply_freeze, frozen_buffers
+from torchtitan_mini.model.freezing import HEAD, apply_freeze, frozen_buffers
 from torchtitan_mini.model.init import InitScheme
 from torchtitan_mini.model.mixers import MIXERS
 from torchtitan_mini.model.sums import NamedSums
@@ -77,8 +78,9 @@ class ModelDefinition:
         meta = self.meta
         with prefixed("model.name: "):
             rules = parameter_rules(meta, self.args.init_std)
-        if "output.weight" in rules:
-            rules["output.weight"] = replace(rules["output.weight"], projection="head")
+        head = rules.get(HEAD)
+        if head and head.role == "embedding":  # A user's rule may count the head as one, which has the same FLOPs.
+            rules[HEAD] = replace(head, role="head")
         return {name: self.init.apply(rule, self.shapes[name], self.args.n_layers) for name, rule in rules.items()}
 
     @cached_property
@@ -125,6 +127,11 @@ class ModelDefinition:
         """Return the rules of the blocks' matrices, which are what Muon trains."""
         in_blocks = dict(self.meta.layers.named_parameters("layers"))
         return {name: self.rules[name] for name in in_blocks if self.rules[name].role in MUON_ROLES}
+
+    @cached_property
+    def roles(self) -> dict[str, str]:
+        """Return the role by which `optimizer.param_groups` knows each parameter."""
+        return group_roles({name: self.rules[name] for name, _ in self.meta.named_parameters()}, self.block_matrices)
 
     @property
     def layer_period(self) -> int | None:

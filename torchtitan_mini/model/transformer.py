@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from torchtitan_mini.model.args import LayerSpec, ModelArgs
 from torchtitan_mini.model.block import Block, SparseBlock
-from torchtitan_mini.model.contract import EMBEDDING
+from torchtitan_mini.model.contract import HEAD
 from torchtitan_mini.model.masks import attention_mask, document_ids
 from torchtitan_mini.model.mixers import MIXERS
 from torchtitan_mini.model.norms import build_norm
@@ -38,7 +38,7 @@ class OutputHead(nn.Module):
     A tied head has no weight. It is given the embedding's in each call, so sharding cannot untie the two.
     """
 
-    parameter_rules = {"weight": EMBEDDING}
+    parameter_rules = {"weight": HEAD}
     context_parallel = "per_position"
     reads_weights_in_backward = False  # The loss computes its gradients in the forward pass.
 

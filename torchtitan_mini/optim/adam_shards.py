@@ -14,8 +14,6 @@ from torchtitan_mini.utils.internals.compiling import allowing_graphs, with_dyna
 
 
 class _Settings(NamedTuple):
-    beta1: float
-    beta2: float
     eps: float
     is_decoupled: bool
     """`is_decoupled` is true for AdamW's weight decay, and false for Adam's."""
@@ -26,6 +24,7 @@ class _Batch(NamedTuple):
     """Each parameter has a tuple of its values, its gradient, its two moments and its step count."""
     lr: Tensor | float
     weight_decay: float
+    betas: tuple[float, float]
 
 
 def update_on_shards(optimizer: torch.optim.Adam, one_at_a_time: bool, compiler: Compiler | None) -> Update:
@@ -34,8 +33,7 @@ def update_on_shards(optimizer: torch.optim.Adam, one_at_a_time: bool, compiler:
     When compiled, it is one graph for all parameters, or with `one_at_a_time` one graph that serves any parameter.
     """
     clip_and_step = compiler(_clip_and_step) if compiler else _clip_and_step
-    beta1, beta2 = optimizer.defaults["betas"]
-    settings = _Settings(beta1, beta2, optimizer.defaults["eps"], isinstance(optimizer, torch.optim.AdamW))
+    settings = _Settings(optimizer.defaults["eps"], isinstance(optimizer, torch.optim.AdamW))
 
     def operands(parameter: Tensor, gradient: Tensor) -> tuple[Tensor, ...]:
         state = optimizer.state[parameter]
@@ -50,12 +48,12 @@ def update_on_shards(optimizer: torch.optim.Adam, one_at_a_time: bool, compiler:
         for group in optimizer.param_groups:
             rows = [operands(parameter, gradient) for parameter, gradient in gradients(group).items()]
             if rows:
-                batches.append(_Batch(rows, group["lr"], group["weight_decay"]))
+                batches.append(_Batch(rows, group["lr"], group["weight_decay"], group["betas"]))
         divisor, skip = (None, None) if clip is None else (clip.divisor, clip.skip)
         if not one_at_a_time:
             clip_and_step(batches, divisor, skip, settings)
             return
-        # Each weight decay has a graph of its own.
+        # Each weight decay and pair of betas has a graph of its own.
         with allowing_graphs(256):
             for batch in batches:
                 for tensors in batch.tensors:
@@ -78,6 +76,7 @@ def _step(batch: _Batch, divisor: Tensor | None, skip: Tensor | None, settings: 
     is_skipped = steps[0].new_zeros((), dtype=torch.bool) if skip is None else skip > 0
     is_taken = (~is_skipped).float()
     lr = is_taken * batch.lr
+    beta1, beta2 = batch.betas
 
     if torch.compiler.is_compiling():
         # These copies never reach memory, whereas a change to an input would.
@@ -92,15 +91,15 @@ def _step(batch: _Batch, divisor: Tensor | None, skip: Tensor | None, settings: 
         for grad in grads:
             grad.masked_fill_(is_skipped, 0)  # No factor of 0 would remove a NaN.
 
-    ops.foreach_mul_(exp_avgs, torch.where(is_skipped, 1.0, settings.beta1))
-    ops.foreach_add_(exp_avgs, grads, alpha=1 - settings.beta1)
-    ops.foreach_mul_(exp_avg_sqs, torch.where(is_skipped, 1.0, settings.beta2))
-    ops.foreach_addcmul_(exp_avg_sqs, grads, grads, 1 - settings.beta2)
+    ops.foreach_mul_(exp_avgs, torch.where(is_skipped, 1.0, beta1))
+    ops.foreach_add_(exp_avgs, grads, alpha=1 - beta1)
+    ops.foreach_mul_(exp_avg_sqs, torch.where(is_skipped, 1.0, beta2))
+    ops.foreach_addcmul_(exp_avg_sqs, grads, grads, 1 - beta2)
 
     # The bias corrections are those of a step that is taken, so that neither is 0.
     counts = torch.stack(steps) + 1
-    roots = (1 - settings.beta2**counts).sqrt()
-    step_sizes = lr / (1 - settings.beta1**counts)
+    roots = (1 - beta2**counts).sqrt()
+    step_sizes = lr / (1 - beta1**counts)
     ops.foreach_add_(steps, [is_taken] * len(steps))
 
     denominators = ops.foreach_sqrt(exp_avg_sqs)

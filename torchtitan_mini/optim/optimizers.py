@@ -14,7 +14,7 @@ from torchtitan_mini.config.checks import optimizer_problems
 from torchtitan_mini.config.schema import OptimizerConfig
 from torchtitan_mini.optim.adam import build_adam
 from torchtitan_mini.optim.factory import call_factory
-from torchtitan_mini.optim.groups import Group, assign_groups, batch_scale
+from torchtitan_mini.optim.groups import Group, assign_groups, batch_scale, group_problems, idle_roles
 from torchtitan_mini.optim.muon import Muon, muon_options
 from torchtitan_mini.parallel.fsdp import ShardedModel
 from torchtitan_mini.utils.errors import UserError, raise_if_any
@@ -57,8 +57,9 @@ def build_optimizers(
     """
     _require_sharded(model)
     raise_if_any(optimizer_problems(config))
+    raise_if_any(group_problems(model.roles, model.matrices, config))
     scale = batch_scale(config, global_batch_size)
-    groups = assign_groups(model.module, model.matrices, config, scale, is_whole=model.pipeline is None)
+    groups = assign_groups(model.module, model.roles, config, scale)
     partitions = [groups] if groups else []
     if config.early_step_in_backward:
         partitions = [[replace(group, parameters=[parameter])] for group in groups for parameter in group.parameters]
@@ -71,7 +72,9 @@ def build_optimizers(
     if groups:
         if model.pipeline:
             log.info("Parameter groups of this rank's stages:")
-        _log_groups(groups, members)
+        _log_groups(groups, members, shows_betas=any(group.written_betas for group in config.param_groups))
+    for role in idle_roles(model.roles, config):
+        log.warning(f"No effect, as no parameter has that role: the group of role {role} in optimizer.param_groups")
     return Optimizers(model, members, _own_lrs(members), config.lr * scale, config)
 
 
@@ -116,11 +119,11 @@ def _build_members(model: ShardedModel, groups: list[Group], config: OptimizerCo
         if for_muon := _for_torch([replace(g, parameters=[p for p in g.parameters if p in matrices]) for g in groups]):
             yield Muon(for_muon, muon_options(config), model)
         groups = [replace(g, parameters=[p for p in g.parameters if p not in matrices]) for g in groups]
-    if for_adam := _for_torch(groups):
+    if for_adam := _for_torch(groups, with_betas=True):
         yield build_adam(for_adam, config)
 
 
-def _for_torch(groups: list[Group]) -> list[dict[str, Any]]:
+def _for_torch(groups: list[Group], with_betas: bool = False) -> list[dict[str, Any]]:
     """Return torch's parameter groups, split by mesh.
 
     An operator on a list of DTensors assumes that any plain tensor is on the mesh of the first one.
@@ -130,8 +133,10 @@ def _for_torch(groups: list[Group]) -> list[dict[str, Any]]:
         by_mesh: dict[Any, list[Tensor]] = {}
         for parameter in group.parameters:
             by_mesh.setdefault(getattr(parameter, "device_mesh", None), []).append(parameter)
-        for parameters in by_mesh.values():
-            for_torch.append({"params": parameters, "lr": group.lr, "weight_decay": group.weight_decay})
+        settings: dict[str, Any] = {"lr": group.lr, "weight_decay": group.weight_decay}
+        if with_betas:
+            settings["betas"] = group.betas
+        for_torch += [{"params": parameters, **settings} for parameters in by_mesh.values()]
     return for_torch
 
 
@@ -152,17 +157,19 @@ def _own_lrs(members: list[Optimizer]) -> list[list[float]]:
     return [[float(group["lr"]) for group in member.param_groups] for member in members]
 
 
-def _log_groups(groups: list[Group], members: list[Optimizer]) -> None:
+def _log_groups(groups: list[Group], members: list[Optimizer], shows_betas: bool) -> None:
     """Log a table of the groups. It reads the optimizers, since a user's factory may have changed their settings."""
-    patterns = {parameter: group.pattern for group in groups for parameter in group.parameters}
-    sizes: Counter[tuple[str, str, float, float]] = Counter()
+    labels = {parameter: group.label for group in groups for parameter in group.parameters}
+    sizes: Counter[tuple[str, ...]] = Counter()
     for member in members:
         for group in member.param_groups:
+            lr = f"{float(group.get('lr') or 0):.3g}"
+            decay = f"{group.get('weight_decay', 0):g}"
+            betas = ", ".join(f"{beta:g}" for beta in group.get("betas", ())) if shows_betas else ""
             for parameter in group["params"]:
-                row = patterns.get(parameter, "(frozen)"), type(member).__name__
-                sizes[*row, float(group.get("lr") or 0), group.get("weight_decay", 0)] += parameter.numel()
-    table = [["pattern", "optimizer", "parameters", "rate", "decay"]]
-    for (pattern, name, lr, decay), size in sizes.items():
-        table.append([pattern, name, f"{size:,}", f"{lr:.3g}", f"{decay:g}"])
-    for line in aligned(table, "<<>><"):
-        log.info(f"  {line}")
+                sizes[labels.get(parameter, "(frozen)"), type(member).__name__, lr, decay, betas] += parameter.numel()
+    table = [["group", "optimizer", "parameters", "rate", "decay", "betas" if shows_betas else ""]]
+    for (label, name, *settings), size in sizes.items():
+        table.append([label, name, f"{size:,}", *settings])
+    for line in aligned(table, "<<>><<"):
+        log.info(f"  {line.rstrip()}")

@@ -32,6 +32,8 @@ class ShardedModel:
     compute_dtype: torch.dtype
     matrices: Mapping[str, ParameterRule]
     """`matrices` holds the matrices that Muon trains, by name."""
+    roles: Mapping[str, str]
+    """`roles` holds the role by which a group can choose each parameter, for all stages of a pipeline."""
     blocks: Mapping[str, nn.Module] = field(default_factory=dict)
     """`blocks` holds the blocks that may update their buffers from `sums`, by layer."""
     sums: NamedSums = field(default_factory=lambda: NamedSums({}))

@@ -147,16 +147,22 @@ def _weight_decay_notes(spec: RunSpec) -> Iterator[str]:
     leaves = tuple(f".{leaf}" for mixer in used_mixers(spec.args) for leaf in mixer.harmed_by_weight_decay)
     if not leaves:
         return
-    meta = spec.model.meta
-    groups = assign_groups(meta, spec.model.block_matrices, spec.config.optimizer)
+    model = spec.model
+    config = spec.config.optimizer
+    groups = assign_groups(model.meta, model.roles, config)
     decayed = {parameter for group in groups if group.weight_decay for parameter in group.parameters}
-    names = (name for name, parameter in meta.named_parameters() if parameter in decayed and name.endswith(leaves))
+    names = [name for name, weight in model.meta.named_parameters() if weight in decayed and name.endswith(leaves)]
+    if not names:
+        return
     harmed = list(dict.fromkeys(name.rpartition(".")[2] for name in names))
-    if harmed:
-        yield (
-            f"Weight decay acts on {' and '.join(harmed)}, and over a long run changes how long a layer remembers. "
-            f'To prevent that, start optimizer.param_groups with {{pattern = "{"|".join(harmed)}", weight_decay = 0}}'
-        )
+    advice = f'start optimizer.param_groups with {{pattern = "{"|".join(harmed)}", weight_decay = 0}}'
+    # A new first group would lose the learning rate of the role's group, and might leave that group empty.
+    for role in {model.roles[name] for name in names} & {group.role for group in config.param_groups}:
+        advice = f"set weight_decay = 0 in the group of role {role}, and put it before any pattern that matches them"
+    yield (
+        f"Weight decay acts on {' and '.join(harmed)}, and over a long run changes how long a layer remembers. "
+        f"To prevent that, {advice}"
+    )
 
 
 def _device_notes(config: Config, device: torch.device, dtype: torch.dtype) -> Iterator[str]:
