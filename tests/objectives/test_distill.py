@@ -13,6 +13,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from functorch.compile import make_boxed_func
 from safetensors.torch import load_file, save_file
+from support.corpora import prose
 from support.ecosystem import save_their_llama
 from support.families import NO_BALANCING, by_their_names, is_sparse, make_theirs
 from support.plain import CP2, PP2, REPLICATE2, TINY, TP2, assert_all_close, spec_for
@@ -34,7 +35,10 @@ from torch._dynamo.backends.common import aot_autograd
 
 import torchtitan_mini as mini
 from torchtitan_mini.convert.formats import open_weights
+from torchtitan_mini.convert.hf_tokenizer import tokenizer_files
 from torchtitan_mini.data import load_tokenizer
+from torchtitan_mini.data.tokenizer_training import train_sentencepiece
+from torchtitan_mini.job.phase_keys import with_phases
 from torchtitan_mini.job.teacher import checked_teacher
 from torchtitan_mini.parallel.shards import local, own_shard
 from torchtitan_mini.trainer import teacher as loading
@@ -194,6 +198,23 @@ def test_a_teacher_needs_the_runs_tokenizer_but_may_rename_special_tokens(tiny_r
         with pytest.raises(mini.UserError, match="has a different tokenizer") as refusal:
             check_at_launch(settings | {"model.tokenizer_path": other})
         assert refusal.value.keys == ["objective.teacher"]
+
+
+def test_an_export_teaches_a_run_with_the_sentencepiece_model_that_it_was_converted_from(tiny_run, tmp_path):
+    (tmp_path / "own.model").write_bytes(train_sentencepiece([prose(200, seed) for seed in range(5)], 320))
+    teacher = save_their_llama(tmp_path / "teacher", vocab_size=320)
+    for name, content in tokenizer_files(load_tokenizer(str(tmp_path / "own.model"))).items():
+        (teacher / name).write_bytes(content)
+    settings = tiny_run | DISTILL | {"objective.teacher": teacher, "model.tokenizer_path": tmp_path / "own.model"}
+    assert check_at_launch(settings | {"model.vocab_size": 320}).spec.teacher.args.vocab_size == 320
+
+
+def test_a_phase_with_another_teacher_does_not_keep_the_class_of_the_last():
+    config = mini.Config().with_values(DISTILL | {"objective.teacher": "/a", "objective.teacher_class": "own:Model"})
+    assert with_phases(config, [{"objective.alpha": 1}]).objective.teacher_class == "own:Model"
+    assert with_phases(config, [{"objective.teacher": "/b"}]).objective.teacher_class is None
+    both = {"objective.teacher": "/b", "objective.teacher_class": "own:Model"}
+    assert with_phases(config, [both]).objective.teacher_class == "own:Model"
 
 
 def test_special_tokens_may_not_move_even_in_a_tokenizer_on_the_hub(tiny_run, tmp_path, monkeypatch):

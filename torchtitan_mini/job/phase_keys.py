@@ -43,6 +43,8 @@ def _with_keys(config: Config, keys: Keys) -> Config:
         replaced.append("optimizer.kwargs")
     if keys.get("objective.name", config.objective.name) != config.objective.name:
         replaced.append("objective.kwargs")
+    if keys.get("objective.teacher", config.objective.teacher) != config.objective.teacher:
+        replaced.append("objective.teacher_class")
     model = _of_model(dotted_keys(config.model_dump(exclude_unset=True)))
     replaced += [f"model.{key}" for key in model.keys() - overlay(model, _of_model(keys)).keys()]
     return config.with_values(keys, "phase", without=replaced)

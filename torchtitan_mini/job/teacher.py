@@ -97,7 +97,8 @@ def _first_difference(ours: Tokenizer, theirs: Tokenizer) -> str | None:
         return None
     special = ours.special_tokens() | theirs.special_tokens()
     for token in range(min(ours.vocab_size, theirs.vocab_size)):
-        if token not in special and ours.decode([token]) != theirs.decode([token]):
+        # Two libraries may differ in the space that they decode before a single token.
+        if token not in special and ours.decode([token]).strip() != theirs.decode([token]).strip():
             return f"id {token} is {theirs.decode([token])!r} there, and {ours.decode([token])!r} here"
     our_special = ours.special_tokens()
     our_ids = {text: token for token, text in our_special.items()}

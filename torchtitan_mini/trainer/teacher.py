@@ -110,6 +110,9 @@ def _checksum(values: Tensor, box: Box) -> int:
 
 def _notes(job: PhaseRun, weights: Weights) -> Iterator[str]:
     yield from weights.notes()
+    teacher_class = job.spec.config.objective.teacher_class
+    if teacher_class != weights.class_name:
+        yield f"{KEY}_class is {teacher_class}, and those weights are of {weights.class_name or 'a built-in model'}"
     if _follows_an_unfinished_run(job.spec.config.objective.teacher or "", weights):
         yield (
             f"{KEY} names a run that has not finished, and a resume is refused once that run saves again. "
