@@ -11,6 +11,8 @@ MAX_RANKS = 2**20
 
 Count = Annotated[int, Field(gt=0, le=MAX_RANKS)]
 PipelineSchedule = Literal["GPipe", "1F1B", "Interleaved1F1B", "InterleavedZeroBubble", "ZBVZeroBubble"]
+# These schedules split each backward pass into one for the inputs and one for the weights.
+ZERO_BUBBLE_SCHEDULES = ("InterleavedZeroBubble", "ZBVZeroBubble")
 
 
 class ParallelismConfig(Section):

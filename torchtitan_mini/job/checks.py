@@ -13,6 +13,7 @@ import torch
 from torchtitan_mini import data
 from torchtitan_mini.config.checks import config_problems, optimizer_problems
 from torchtitan_mini.config.model import ModelConfig
+from torchtitan_mini.config.parallelism import ZERO_BUBBLE_SCHEDULES
 from torchtitan_mini.config.schema import CompileConfig, Config, OptimizerConfig
 from torchtitan_mini.job.callbacks import callback_problems
 from torchtitan_mini.job.feature_checks import card_problems, float8_shape_problems, setting_problems
@@ -293,6 +294,8 @@ def _batch_problems(config: Config, layout: Layout) -> Iterator[str]:
 def _zero_bubble_problems(config: Config) -> Iterator[str]:
     """Refuse what a zero-bubble schedule cannot split into a backward pass for the inputs and one for the weights."""
     schedule = config.parallelism.pipeline_parallel_schedule
+    if schedule not in ZERO_BUBBLE_SCHEDULES:
+        return
     checkpointing = config.activation_checkpoint
     obstacles = {
         'compiled blocks. Take "model" out of compile.components': (
@@ -306,5 +309,5 @@ def _zero_bubble_problems(config: Config) -> Iterator[str]:
         ),
     }
     for obstacle, is_there in obstacles.items():
-        if is_there and schedule.endswith("ZeroBubble"):
+        if is_there:
             yield f"{KEY}_schedule: {schedule} cannot split the backward pass of {obstacle}, or use Interleaved1F1B"

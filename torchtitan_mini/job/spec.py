@@ -6,6 +6,7 @@ from fractions import Fraction
 from functools import cached_property
 from typing import Any
 
+from torchtitan_mini.config.parallelism import ZERO_BUBBLE_SCHEDULES
 from torchtitan_mini.config.schema import CompileConfig, Config
 from torchtitan_mini.model.args import ModelArgs
 from torchtitan_mini.model.definition import ModelDefinition
@@ -76,7 +77,7 @@ class RunSpec:
         if capability < OLDEST_FOR_TRITON:
             return dict.fromkeys(components, "Triton needs a GPU of compute capability 7.0 or more")
         obstacles = dict(self.compile_failures)
-        if self.layout.pipeline > 1 and settings.pipeline_parallel_schedule.endswith("ZeroBubble"):
+        if self.layout.pipeline > 1 and settings.pipeline_parallel_schedule in ZERO_BUBBLE_SCHEDULES:
             obstacles["model"] = f"{settings.pipeline_parallel_schedule} cannot split a compiled backward pass"
         return {name: obstacles[name] for name in components if name in obstacles}
 

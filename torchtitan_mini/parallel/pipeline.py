@@ -10,6 +10,7 @@ from torch.distributed import pipelining
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
+from torchtitan_mini.config.parallelism import ZERO_BUBBLE_SCHEDULES
 from torchtitan_mini.model.transformer import Transformer
 from torchtitan_mini.objectives.chunked import ChunkedLoss
 from torchtitan_mini.parallel.forward_backward import reshard
@@ -119,7 +120,7 @@ class Pipeline:
         for module in modules:
             received, sent = examples[module.index : module.index + 2]
             own.append(_stage_class(module)(module, module.index, count, device, received, sent, group=self._group))
-        if stages.schedule.endswith("ZeroBubble"):
+        if stages.schedule in ZERO_BUBBLE_SCHEDULES:
             keep_saved_tensors()  # FlexAttention is compiled even in an eager block.
         # By default, a schedule would also divide the gradients by its number of micro-batches.
         self._schedule: Any = getattr(pipelining, f"Schedule{stages.schedule}")(

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import cache, partial
 from itertools import count, groupby
 
+from torchtitan_mini.config.parallelism import ZERO_BUBBLE_SCHEDULES
 from torchtitan_mini.job.spec import RunSpec
 from torchtitan_mini.planner.estimate import (
     Estimate,
@@ -129,4 +130,4 @@ def _with_counts(spec: RunSpec, by_rank: list[Counts]) -> RunSpec:
 
 
 def _allows_op(spec: RunSpec) -> bool:
-    return not (spec.stages and spec.stages.schedule.endswith("ZeroBubble"))
+    return not (spec.stages and spec.stages.schedule in ZERO_BUBBLE_SCHEDULES)
