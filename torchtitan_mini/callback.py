@@ -17,7 +17,10 @@ if TYPE_CHECKING:  # The launcher checks callbacks, and these imports would dela
     from torchtitan_mini.step import StepResult
 
 RESERVED_NAMES = {*TAKEN_NAMES, *TENSORBOARD_TAGS, *TENSORBOARD_TAGS.values(), "tflops", "val_bpb"}
-RESERVED_PREFIXES = (EPOCHS_PREFIX, "val_loss/", "val_bpb/", "task_acc/", "task_acc_norm/", "task_bpb/")
+RESERVED_PREFIXES = (
+    *(EPOCHS_PREFIX, "val_loss/", "val_bpb/"),
+    *("task_acc/", "task_acc_stderr/", "task_acc_norm/", "task_perplexity/", "task_bpb/"),
+)
 
 
 @dataclass
