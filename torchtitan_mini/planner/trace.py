@@ -153,11 +153,12 @@ def left_out(spec: RunSpec, card: Card) -> Iterator[str]:
 def _kernel_notes(spec: RunSpec, card: Card) -> Iterator[str]:
     """Say which kernels the mixers are planned with, since the packages on this machine may decide that."""
     dtype = devices.compute_dtype(_as_traced(spec.config, card).training.mixed_precision_param, CPU)
-    for mixer in used_mixers(spec.args):
-        with standing_in(mixer.gpu_stand_ins()):
-            note = mixer.kernel_note(spec.args, spec.config.model, CPU, dtype)
-        if note:
-            yield f"kernels: {note}."
+    notes = []
+    for model in spec.models:
+        for mixer in used_mixers(model.args):
+            with standing_in(mixer.gpu_stand_ins()):
+                notes.append(mixer.kernel_note(model.args, spec.config.model, CPU, dtype))
+    yield from (f"kernels: {note}." for note in dict.fromkeys(notes) if note)
 
 
 def _as_traced(config: Config, card: Card) -> Config:
