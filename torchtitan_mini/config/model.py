@@ -12,6 +12,8 @@ MAX_WIDTH = 2**20
 MAX_IDS = 2**24
 MAX_POSITIONS = 2**30
 MAX_TAPS = 64
+# Without a tokenizer, the vocabulary is the 256 bytes and an EOS.
+BYTES_VOCAB_SIZE = 257
 
 Layers = Annotated[int, Field(ge=0, le=MAX_LAYERS)]
 Heads = Annotated[int, Field(gt=0, le=MAX_HEADS)]

@@ -8,6 +8,8 @@ from torch import Tensor
 from torchtitan_mini.checkpoint.folder import newest_step
 from torchtitan_mini.checkpoint.manifest import MANIFEST, TOKENIZER_FOLDER
 from torchtitan_mini.checkpoint.reading import INDEX, Checkpoint, open_checkpoint
+from torchtitan_mini.config.keys import nested_keys
+from torchtitan_mini.config.model import ModelConfig
 from torchtitan_mini.convert.hf_remote import RemoteHuggingFaceWeights
 from torchtitan_mini.convert.hf_weights import HuggingFaceWeights
 from torchtitan_mini.convert.origin import CONFIG
@@ -17,8 +19,9 @@ from torchtitan_mini.data import Tokenizer
 from torchtitan_mini.data.cache.cache_folder import cache_folder
 from torchtitan_mini.metrics.history import RunningTotals
 from torchtitan_mini.model import probe
+from torchtitan_mini.model.args import ModelArgs
 from torchtitan_mini.model.definition import ModelDefinition
-from torchtitan_mini.model.families import family_of
+from torchtitan_mini.model.families import family_of, model_args
 from torchtitan_mini.storage.hub import is_hub_name
 from torchtitan_mini.storage.paths import existing_folder, user_path
 from torchtitan_mini.storage.urls import RemotePath, is_url
@@ -66,6 +69,16 @@ class OwnWeights(Weights):
 
     def fill(self, model: ModelDefinition, name: str, target: Tensor, box: Box) -> None:
         self.checkpoint.read_into(name, target, box)
+
+
+def recorded_args(weights: Weights) -> ModelArgs:
+    """Return the model that the weights describe. Refuse a format that does not record one."""
+    if isinstance(weights, TorchtitanWeights):
+        raise UserError(
+            f"{weights.name} is torchtitan's, and does not record the model's shape. Give it to a run as "
+            "checkpoint.initial_load_path, and use that run's checkpoint"
+        )
+    return model_args(ModelConfig(**nested_keys(weights.model_keys)), weights.model_keys["vocab_size"])
 
 
 def open_weights(name: str) -> Weights:

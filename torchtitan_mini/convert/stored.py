@@ -6,15 +6,11 @@ from contextlib import contextmanager
 
 import torch
 
-from torchtitan_mini.config.keys import nested_keys
-from torchtitan_mini.config.model import ModelConfig
-from torchtitan_mini.convert.formats import open_weights
-from torchtitan_mini.convert.torchtitan import TorchtitanWeights
+from torchtitan_mini.convert.formats import open_weights, recorded_args
 from torchtitan_mini.data import Tokenizer, load_tokenizer
 from torchtitan_mini.data.chat.encode import chat_template
 from torchtitan_mini.data.chat.turns import end_of_turn_ids, with_template
 from torchtitan_mini.model.definition import ModelDefinition
-from torchtitan_mini.model.families import model_args
 from torchtitan_mini.model.transformer import Transformer
 from torchtitan_mini.runtime import device as devices
 from torchtitan_mini.utils.errors import UserError, raise_if_any
@@ -26,14 +22,9 @@ class StoredModel:
     def __init__(self, name: str, tokenizer: str | None = None, eos_id: int | None = None) -> None:
         weights = open_weights(name)
         self.weights = weights
-        if isinstance(weights, TorchtitanWeights):
-            raise UserError(
-                f"{name} is torchtitan's, and does not record the model's shape. Give it to a run as "
-                "checkpoint.initial_load_path, and use that run's checkpoint"
-            )
+        self.args = recorded_args(weights)
         self.tokenizer = load_tokenizer(tokenizer, eos_id) if tokenizer else weights.tokenizer(eos_id)
         self._is_users_tokenizer = bool(tokenizer)
-        self.args = model_args(ModelConfig(**nested_keys(weights.model_keys)), weights.model_keys["vocab_size"])
         if self.tokenizer and self.tokenizer.eos_id >= self.args.vocab_size:
             raise UserError(f"--tokenizer: its EOS is {self.tokenizer.eos_id}, but {name} has fewer ids than that")
 

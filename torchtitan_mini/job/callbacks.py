@@ -8,7 +8,7 @@ from torchtitan_mini.callback import Callback, overrides
 from torchtitan_mini.config.keys import nearest
 from torchtitan_mini.config.schema import CallbackConfig, Config
 from torchtitan_mini.utils.errors import Problems, UserError, collect_problems, raise_if_any
-from torchtitan_mini.utils.imports import import_named
+from torchtitan_mini.utils.imports import describe_constructor_error, import_named
 
 HOOKS = [name for name, member in vars(Callback).items() if inspect.isfunction(member)]
 HOOK_PREFIXES = ("on_", "before_", "after_", "around_")
@@ -35,7 +35,7 @@ def create_callback(index: int, table: CallbackConfig) -> Callback:
         return cls(**copy.deepcopy(table.kwargs))
     except Exception as error:
         raise UserError(
-            f"callbacks[{index}].kwargs: {table.name} could not be created: {type(error).__name__}: {error}"
+            f"callbacks[{index}].kwargs: {table.name} could not be created: {describe_constructor_error(error)}"
         ) from None
 
 

@@ -12,7 +12,7 @@ import torch
 
 from torchtitan_mini import data
 from torchtitan_mini.config.checks import config_problems, optimizer_problems
-from torchtitan_mini.config.model import ModelConfig
+from torchtitan_mini.config.model import BYTES_VOCAB_SIZE, ModelConfig
 from torchtitan_mini.config.parallelism import ZERO_BUBBLE_SCHEDULES
 from torchtitan_mini.config.schema import CompileConfig, Config, OptimizerConfig
 from torchtitan_mini.job.callbacks import callback_problems
@@ -35,8 +35,6 @@ from torchtitan_mini.parallel.stages import KEY, split_stages
 from torchtitan_mini.runtime.device import Card
 from torchtitan_mini.storage.paths import user_path
 from torchtitan_mini.utils.errors import Problem, Problems, collect_problems, prefixed, raise_if_any
-
-BYTES_VOCAB_SIZE = 257
 
 
 class CheckedPhase(NamedTuple):

@@ -2,16 +2,12 @@
 
 from collections.abc import Iterator
 
-from torchtitan_mini.config.keys import nested_keys
-from torchtitan_mini.config.model import ModelConfig
 from torchtitan_mini.config.objective import ObjectiveConfig
-from torchtitan_mini.convert.formats import open_weights
-from torchtitan_mini.convert.torchtitan import TorchtitanWeights
+from torchtitan_mini.convert.formats import open_weights, recorded_args
 from torchtitan_mini.convert.weights import Weights
 from torchtitan_mini.data import Tokenizer
 from torchtitan_mini.job.spec import RunSpec
 from torchtitan_mini.model.definition import ModelDefinition
-from torchtitan_mini.model.families import model_args
 from torchtitan_mini.storage.paths import user_path
 from torchtitan_mini.utils.errors import Problem, UserError, prefixed, raise_if_any
 
@@ -24,11 +20,6 @@ def open_teacher(config: ObjectiveConfig) -> Weights:
     """Open the teacher's files. Of a model on the hub, this downloads only config.json."""
     assert config.teacher
     weights = open_weights(config.teacher)
-    if isinstance(weights, TorchtitanWeights):
-        raise UserError(
-            f"{config.teacher} is torchtitan's, and does not record the model's shape. Give it to a run as "
-            "checkpoint.initial_load_path, and use that run's checkpoint"
-        )
     weights.require_healthy()
     return weights
 
@@ -44,8 +35,7 @@ def define_teacher(config: ObjectiveConfig) -> ModelDefinition | None:
             "nothing. If you trust that code, name it with this key"
         )
     with prefixed(f"{KEY}: "):
-        args = model_args(ModelConfig(**nested_keys(weights.model_keys)), weights.model_keys["vocab_size"])
-        teacher = ModelDefinition(args, config.teacher_class, weights.kwargs)
+        teacher = ModelDefinition(recorded_args(weights), config.teacher_class, weights.kwargs)
         if teacher.has_own_forward:
             raise UserError(
                 f"{config.teacher_class} has a forward of its own, so its logits cannot be computed chunk by chunk"

@@ -6,6 +6,7 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from torchtitan_mini.config.model import BYTES_VOCAB_SIZE
 from torchtitan_mini.config.schema import Config
 from torchtitan_mini.metrics.divergence import MIN_HIGH_STEPS, is_far_above
 from torchtitan_mini.utils.errors import UserError
@@ -14,7 +15,6 @@ if TYPE_CHECKING:
     from torchtitan_mini.model.definition import ModelDefinition
 
 JsonObject = dict[str, Any]
-BYTES_VOCAB_SIZE = 257
 
 
 def complete_rows(rows: list[JsonObject], config: Config, folder: Path) -> None:

@@ -1,7 +1,6 @@
 """This module says which model a run trains, and derives all that can be known about it without allocating it."""
 
 import copy
-import traceback
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -28,7 +27,7 @@ from torchtitan_mini.model.sums import NamedSums
 from torchtitan_mini.model.transformer import OutputHead, Transformer
 from torchtitan_mini.objectives.chunked import ChunkedLoss
 from torchtitan_mini.utils.errors import UserError, prefixed, raise_if_any
-from torchtitan_mini.utils.imports import import_named
+from torchtitan_mini.utils.imports import describe_constructor_error, import_named
 
 MULTIPLIED = ("matrix", "stack", "router")
 # A causal attention kernel skips the masked half of the FLOPs that are conventionally counted for it.
@@ -228,11 +227,9 @@ class ModelDefinition:
         try:
             model = kind(self.args, **copy.deepcopy(self.kwargs))
         except Exception as error:
-            frames = traceback.extract_tb(error.__traceback__)[1:]
-            location = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
             raise UserError(
                 f"model.name: {name} cannot be built from its ModelArgs and model.kwargs. "
-                f"{type(error).__name__}: {error}{location}"
+                f"{describe_constructor_error(error)}"
             ) from None
         raise_if_any(f"model.name: {name} {problem}" for problem in _structure_problems(model, self.args.n_layers))
         model.sums = NamedSums(dict(model.layers.items()))  # The user's constructor may have replaced blocks.

@@ -2,7 +2,6 @@
 
 import copy
 import math
-import traceback
 from collections.abc import Iterator, Mapping
 
 import torch
@@ -13,7 +12,7 @@ from torchtitan_mini.objectives.base import Z_LOSS, Objective
 from torchtitan_mini.objectives.distill import Distill
 from torchtitan_mini.objectives.terms import own_weights
 from torchtitan_mini.utils.errors import UserError, raise_if_any
-from torchtitan_mini.utils.imports import import_named
+from torchtitan_mini.utils.imports import describe_constructor_error, import_named
 from torchtitan_mini.utils.stand_ins import replaceable
 
 
@@ -34,10 +33,8 @@ def load_objective(config: ObjectiveConfig) -> Objective:
     try:
         objective = kind(**copy.deepcopy(config.kwargs))
     except Exception as error:  # A user's constructor may fail in any way.
-        frames = traceback.extract_tb(error.__traceback__)[1:]
-        where = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
         raise UserError(
-            f"objective.kwargs: {config.name} cannot be built from them. {type(error).__name__}: {error}{where}"
+            f"objective.kwargs: {config.name} cannot be built from them. {describe_constructor_error(error)}"
         ) from None
     raise_if_any(f"objective.name: {config.name} {fault}" for fault in _faults(objective))
     return objective

@@ -91,6 +91,16 @@ def end_loading(job: PhaseRun, hosts: HostGroup) -> None:
         folders.release_branch_point(config.checkpoint_folder)
 
 
+def require_same_weights(key: str, weights: Weights, hosts: HostGroup) -> None:
+    """Refuse a path at which the ranks have opened different weights. All ranks call this together."""
+    versions = hosts.agree({weights.version}, operator.or_)
+    if len(versions) > 1:
+        raise UserError(
+            f"{key}: the ranks found different weights there ({', '.join(sorted(versions))}). "
+            "If that run is still saving, give the folder of one step"
+        )
+
+
 def _branch(job: PhaseRun, checkpoint: Checkpoint, state: TrainingState, hosts: HostGroup) -> RestoredState:
     """Resume from another run's checkpoint, as a new run with its own id and its own metrics."""
     config = job.spec.config
@@ -197,12 +207,7 @@ def _log_changes(job: PhaseRun, checkpoint: Checkpoint) -> None:
 
 def _load_initial(job: PhaseRun, initial: Weights, state: TrainingState, hosts: HostGroup) -> None:
     log.info(f"Taking the initial weights from {initial.name}")
-    versions = hosts.agree({initial.version}, operator.or_)
-    if len(versions) > 1:
-        raise UserError(
-            f"checkpoint.initial_load_path: the ranks found different weights there ({', '.join(sorted(versions))}). "
-            "If that run is still saving, give the folder of one step"
-        )
+    require_same_weights("checkpoint.initial_load_path", initial, hosts)
 
     def fill() -> None:
         start = WarmStart(initial, job.spec.model, job.spec.config.training.seed)

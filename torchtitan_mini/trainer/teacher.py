@@ -2,7 +2,6 @@
 
 import logging
 import math
-import operator
 import zlib
 from collections.abc import Iterator
 
@@ -20,6 +19,7 @@ from torchtitan_mini.model.definition import ModelDefinition
 from torchtitan_mini.parallel.shards import holds_first_copy, own_shard
 from torchtitan_mini.runtime.hosts import HostGroup
 from torchtitan_mini.storage.paths import existing_folder
+from torchtitan_mini.trainer.restore import require_same_weights
 from torchtitan_mini.utils.errors import UserError, prefixed
 
 log = logging.getLogger(__name__)
@@ -34,12 +34,7 @@ def load_teacher(job: PhaseRun, module: nn.Module | None, hosts: HostGroup) -> s
     if not (module and definition):
         return None
     weights = checked_teacher(job.spec)
-    versions = hosts.agree({weights.version}, operator.or_)
-    if len(versions) > 1:
-        raise UserError(
-            f"{KEY}: the ranks found different weights there ({', '.join(sorted(versions))}). "
-            "If that run is still saving, give the folder of one step"
-        )
+    require_same_weights(KEY, weights, hosts)
     log.info(f"Teacher: {weights.name}, {definition.parameter_count:,} parameters")
     with prefixed(f"{KEY}: "):
         hosts.run_on_all(lambda: weights.verify(hosts.rank, hosts.size))

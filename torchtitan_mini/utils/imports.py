@@ -2,6 +2,7 @@
 
 import pkgutil
 import sys
+import traceback
 from pathlib import Path
 from typing import Any
 
@@ -20,3 +21,10 @@ def import_named(key: str, name: str) -> Any:
             f"{key}: cannot import {name}: {type(error).__name__}: {error}. "
             "Its module has to be installed, on PYTHONPATH or in the working directory"
         ) from None
+
+
+def describe_constructor_error(error: Exception) -> str:
+    """Describe an error that the caller has caught from a user's constructor, with the line that raised it."""
+    frames = traceback.extract_tb(error.__traceback__)[1:]
+    location = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
+    return f"{type(error).__name__}: {error}{location}"
