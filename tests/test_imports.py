@@ -9,7 +9,7 @@ from support.ranks import ROOT, on_ranks
 
 PACKAGE = ROOT / "torchtitan_mini"
 ORDER = """
-    __main__ cli experiments launch planner trainer evaluate build job callback convert checkpoint
+    __main__ cli experiments launch recipe planner trainer evaluate build job callback convert checkpoint
     metrics step optim parallel model objectives data tokenizer config storage runtime utils __init__
 """.split()  # noqa: SIM905
 SOURCES = {file.relative_to(PACKAGE).as_posix(): file.read_text(encoding="utf-8") for file in PACKAGE.rglob("*.py")}
@@ -93,6 +93,7 @@ def test_only_its_own_files_know_latent_attention():
         "model/mixers/latent_attention.py",
         "model/families/deepseek_v3.py",
         "convert/hf_config.py",
+        "recipe/shapes.py",
     }
 
 

@@ -11,6 +11,7 @@ from torchtitan_mini.utils.errors import UserError
 from torchtitan_mini.utils.tables import aligned
 
 COMMANDS = {
+    "init": "write a complete config for your data and a size or a budget",
     "train": "train a model, as run_llama_train.sh does",
     "plan": "say whether a job fits a cluster, and find layouts that do",
     "sweep": "train one run for each combination of settings",

@@ -45,34 +45,34 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def _not_empty(text: str) -> str:
+def not_empty(text: str) -> str:
     """Refuse an empty argument. An unset shell variable would otherwise name the whole working directory."""
     if not text:
         raise argparse.ArgumentTypeError("cannot be empty")
     return text
 
 
-def add_data_arguments(parser: argparse.ArgumentParser, for_scoring: bool = False) -> None:
-    """Add --data and the flags that say how to read it. Data for scoring is optional, and may be token files."""
-    content = "text or tokens" if for_scoring else "text"
+def add_data_arguments(parser: argparse.ArgumentParser, for_scoring: bool = False, allows_tokens: bool = False) -> None:
+    """Add --data and the flags that say how to read it. Data for scoring is optional."""
+    content = "text or tokens" if allows_tokens else "text"
     default_split = "validation, else test" if for_scoring else "train"
     parser.add_argument(
-        "--data", required=not for_scoring, type=_not_empty, metavar="PATH", help=f"a file, folder or glob of {content}"
+        "--data", required=not for_scoring, type=not_empty, metavar="PATH", help=f"a file, folder or glob of {content}"
     )
     parser.add_argument(
         "--text-column",
         default="text",
-        type=_not_empty,
+        type=not_empty,
         metavar="NAME",
         help="the column of a table that holds the text (default: text)",
     )
     parser.add_argument(
         "--dataset-split",
-        type=_not_empty,
+        type=not_empty,
         metavar="NAME",
         help=f"the split to read, if the folder has several (default: {default_split})",
     )
-    if for_scoring:
+    if allows_tokens:
         parser.add_argument(
             "--token-dtype",
             choices=["uint16", "uint32", "int32"],
@@ -86,7 +86,8 @@ def add_eos_argument(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _source(arguments: argparse.Namespace) -> Source:
+def source_of(arguments: argparse.Namespace) -> Source:
+    """Return the source that --data and its flags name, unchecked."""
     return Source(
         dataset_path=arguments.data,
         dataset_split=arguments.dataset_split,
@@ -97,14 +98,14 @@ def _source(arguments: argparse.Namespace) -> Source:
 
 def data_source(arguments: argparse.Namespace) -> Source:
     """Return the checked source that --data names for scoring."""
-    source = _source(arguments)
+    source = source_of(arguments)
     raise_if_any(source_problems(source, "validation"))
     return source
 
 
 def text_files(arguments: argparse.Namespace) -> DataFiles:
     """Return the text files that --data names, and print which files are left out."""
-    source = _source(arguments)
+    source = source_of(arguments)
     with prefixed("--data: "):
         files = find_data_files(source, "training")
     if files.are_tokens:

@@ -21,7 +21,7 @@ DESCRIPTION = """Score --data and each --task, in float32. With neither flag, sc
 
 def main(argv: list[str]) -> None:
     parser = model_parser("eval", DESCRIPTION)
-    add_data_arguments(parser, for_scoring=True)
+    add_data_arguments(parser, for_scoring=True, allows_tokens=True)
     parser.add_argument(
         "--task",
         action="append",

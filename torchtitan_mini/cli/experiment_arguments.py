@@ -3,9 +3,9 @@
 import argparse
 from pathlib import Path
 
-from torchtitan_mini.experiments.numbers import parse_amount
 from torchtitan_mini.storage.paths import user_path
 from torchtitan_mini.storage.urls import is_url
+from torchtitan_mini.utils.amounts import parse_amount
 
 PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 

@@ -3,8 +3,9 @@
 import argparse
 import json
 import sys
+from collections.abc import Collection
 from contextlib import redirect_stdout, suppress
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 
 from torchtitan_mini.cli.arguments import positive
 from torchtitan_mini.config.load import config_from_flags
@@ -46,23 +47,16 @@ AMOUNTS = {
 }
 
 
-def main(argv: list[str]) -> None:
-    parser = argparse.ArgumentParser(
-        prog="torchtitan-mini plan",
-        description="Predict a job's size, peak memory, time and cost, by tracing a step on fake tensors.",
-        epilog="All other flags are those of train: --job.config_file FILE, and --section.key value.",
-        allow_abbrev=False,
-    )
-    parser.add_argument("--gpus", required=True, type=positive, metavar="N", help="the number of GPUs in all nodes")
+def add_hardware_arguments(parser: argparse.ArgumentParser, without: Collection[str] = ()) -> None:
+    """Add the flags that describe the GPUs, other than their number."""
     parser.add_argument("--card", metavar="NAME", help="the GPU model, such as A100 or H200, or cpu for CPU ranks")
     parser.add_argument("--gpus-per-node", type=positive, metavar="N", help="the number of GPUs in a node (default: 8)")
     for flag, amount in AMOUNTS.items():
-        parser.add_argument(flag, type=amount.parse, metavar=amount.metavar, help=amount.help)
-    parser.add_argument("--search", action="store_true", help="rank the layouts that fit, at the same global batch")
-    parser.add_argument("--json", action="store_true", help="print the plan as one JSON object")
-    options, config_flags = parser.parse_known_args(argv)
-    if options.card is None and not options.gpu_memory_gib:
-        parser.error("give --gpu-memory-gib, or a --card")
+        if flag not in without:
+            parser.add_argument(flag, type=amount.parse, metavar=amount.metavar, help=amount.help)
+
+
+def check_hardware_arguments(parser: argparse.ArgumentParser, options: argparse.Namespace) -> None:
     if options.gpus > MAX_RANKS:
         parser.error(f"--gpus can be at most {MAX_RANKS:,}")
     node = options.gpus_per_node
@@ -73,11 +67,28 @@ def main(argv: list[str]) -> None:
             f"--gpus-per-node {node} does not divide --gpus {options.gpus}, and all nodes must be the same size"
         )
 
+
+def main(argv: list[str]) -> None:
+    parser = argparse.ArgumentParser(
+        prog="torchtitan-mini plan",
+        description="Predict a job's size, peak memory, time and cost, by tracing a step on fake tensors.",
+        epilog="All other flags are those of train: --job.config_file FILE, and --section.key value.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--gpus", required=True, type=positive, metavar="N", help="the number of GPUs in all nodes")
+    add_hardware_arguments(parser)
+    parser.add_argument("--search", action="store_true", help="rank the layouts that fit, at the same global batch")
+    parser.add_argument("--json", action="store_true", help="print the plan as one JSON object")
+    options, config_flags = parser.parse_known_args(argv)
+    if options.card is None and not options.gpu_memory_gib:
+        parser.error("give --gpu-memory-gib, or a --card")
+    check_hardware_arguments(parser, options)
+
     from torchtitan_mini.planner.report import make_report
     from torchtitan_mini.planner.request import Hardware, resolve_request
     from torchtitan_mini.planner.text import as_text
 
-    hardware = Hardware(**{field.name: getattr(options, field.name) for field in fields(Hardware)})
+    hardware = Hardware.from_flags(vars(options))
     start_logging(shown=False)
     # A user's model or optimizer may print, and standard output is for the plan alone.
     with redirect_stdout(sys.stderr):

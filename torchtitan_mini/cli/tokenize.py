@@ -4,6 +4,7 @@ import argparse
 import json
 import re
 from pathlib import Path
+from typing import Any
 
 from torchtitan_mini.cli.arguments import add_data_arguments, add_eos_argument, errors_use_flag_names, text_files
 from torchtitan_mini.data import load_tokenizer
@@ -69,7 +70,7 @@ def _tokenize(arguments: argparse.Namespace) -> None:
         job["rule for targets"] = ROW_RULES
         if note:
             note.setdefault("rule for targets", "an earlier release's")
-    _claim_folder(out, job, note, tokenizer_facts(tokenizer))
+    _claim_folder(out, job, note, tokenizer_facts(tokenizer, arguments.tokenizer, arguments.eos_id))
 
     shard, shards = arguments.shard
     own_texts = texts[shard::shards]
@@ -91,7 +92,7 @@ def _digest_of_names(texts: list[TextFiles]) -> str:
     return digest_of(*("/".join(path.name for path in text.paths) for text in texts))
 
 
-def _claim_folder(out: Path, job: dict[str, str], note: dict[str, str], facts: dict[str, str]) -> None:
+def _claim_folder(out: Path, job: dict[str, str], note: dict[str, str], facts: dict[str, Any]) -> None:
     """Record this job in the folder, or refuse a folder with another job's files, since training would read both."""
     has_data = any(format_of(file) for file in out.glob("**/*") if STATE_FOLDER not in file.parts)
     if not has_data:

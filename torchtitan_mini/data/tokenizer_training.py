@@ -7,13 +7,16 @@ from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
+import numpy as np
+
 from torchtitan_mini.data.chat.conversations import Conversation
-from torchtitan_mini.data.readers.documents import read_documents
+from torchtitan_mini.data.readers.documents import Document, read_documents
 from torchtitan_mini.data.readers.rows import Completion, Ids
 from torchtitan_mini.tokenizer.conversion import ESCAPES, sentencepiece_proto
 from torchtitan_mini.utils.errors import UserError
 
 CHUNK_CHARS = 1024
+CHARACTER_COVERAGE = 0.9995  # SentencePiece gives ids to the characters that make up this share of the text.
 SMALLEST_VOCABULARY = 260  # A vocabulary needs the bytes, <unk>, <s>, </s> and the space.
 
 
@@ -22,15 +25,21 @@ def chunks_of(files: list[Path], column: str) -> Iterator[str]:
     for path in files:
         with path.open("rb") as raw:
             for document in read_documents(path, raw, column):
-                if isinstance(document, Conversation):
-                    fields = ("reasoning_content", "content")
-                    document = (str(each[field]) for each in document.messages for field in fields if field in each)
-                elif isinstance(document, Completion):
-                    document = document.prompt + document.completion
-                elif isinstance(document, Ids):
+                if isinstance(document, Ids):
                     raise UserError(f"{path} holds tokens, not text")
-                for block in [document] if isinstance(document, str) else document:
-                    yield from (block[start : start + CHUNK_CHARS] for start in range(0, len(block), CHUNK_CHARS))
+                yield from chunks_of_document(document)
+
+
+def chunks_of_document(document: Document) -> Iterator[str]:
+    """Yield the chunks of one document, which does not hold ids."""
+    assert not isinstance(document, Ids)
+    if isinstance(document, Conversation):
+        fields = ("reasoning_content", "content")
+        document = (str(each[field]) for each in document.messages for field in fields if field in each)
+    elif isinstance(document, Completion):
+        document = document.prompt + document.completion
+    for block in [document] if isinstance(document, str) else document:
+        yield from (block[start : start + CHUNK_CHARS] for start in range(0, len(block), CHUNK_CHARS))
 
 
 def even_sample(chunks: Iterator[str], size: int) -> list[str]:
@@ -44,8 +53,18 @@ def even_sample(chunks: Iterator[str], size: int) -> list[str]:
     return sample
 
 
-def train_sentencepiece(sample: list[str], vocab_size: int) -> bytes:
-    """Train a BPE model with byte fallback, and return the content of its .model file."""
+def smallest_vocabulary(sample: list[str]) -> int:
+    """Return how many ids the bytes and the sample's common characters take, before any merges."""
+    counts = np.bincount(np.frombuffer("".join(sample).encode("utf-32-le"), "<u4"))
+    covered = np.sort(counts)[::-1].cumsum()
+    return SMALLEST_VOCABULARY + int(np.searchsorted(covered, CHARACTER_COVERAGE * covered[-1])) + 1
+
+
+def train_sentencepiece(sample: list[str], vocab_size: int, is_exact: bool = True) -> bytes:
+    """Train a BPE model with byte fallback, and return the content of its .model file.
+
+    Unless `is_exact` is set, a text that is too short for `vocab_size` gives fewer ids.
+    """
     from sentencepiece import SentencePieceTrainer
 
     model = io.BytesIO()
@@ -68,6 +87,8 @@ def train_sentencepiece(sample: list[str], vocab_size: int) -> bytes:
                 normalization_rule_tsv=str(escape),
                 denormalization_rule_tsv=str(unescape),
                 minloglevel=2,
+                # The model stores each option that is passed, and its fingerprint with it.
+                **({} if is_exact else {"hard_vocab_limit": False}),
             )
         except RuntimeError as error:
             raise UserError(f"--vocab-size: does not suit this text. {str(error).rpartition('] ')[2]}") from None

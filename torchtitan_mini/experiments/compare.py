@@ -11,7 +11,6 @@ from scipy.special import stdtrit
 
 from torchtitan_mini.config.keys import nearest
 from torchtitan_mini.experiments.comparability import choose_metric, is_higher_better
-from torchtitan_mini.experiments.numbers import format_amount
 from torchtitan_mini.experiments.runs import (
     NOT_STARTED,
     Run,
@@ -20,6 +19,7 @@ from torchtitan_mini.experiments.runs import (
     format_setting,
     group_by_settings,
 )
+from torchtitan_mini.utils.amounts import format_amount
 from torchtitan_mini.utils.errors import UserError
 
 # A row has the last of these statuses that any of its runs has, and rows are listed in this order.

@@ -8,7 +8,6 @@ from typing import Any
 
 from torchtitan_mini.experiments.comparability import choose_metric, is_higher_better, other_training_data
 from torchtitan_mini.experiments.loss_table import read_loss_table
-from torchtitan_mini.experiments.numbers import format_amount
 from torchtitan_mini.experiments.runs import Run, find_runs, group_by_settings
 from torchtitan_mini.experiments.scaling_law import (
     MAX_EXPONENT,
@@ -18,6 +17,7 @@ from torchtitan_mini.experiments.scaling_law import (
     fit_law,
     missing_for_a_fit,
 )
+from torchtitan_mini.utils.amounts import format_amount
 from torchtitan_mini.utils.errors import UserError, raise_if_any
 
 # A table has no FLOPs. By the usual rule, a run takes this many for each parameter and token.

@@ -8,8 +8,8 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from torchtitan_mini.experiments.numbers import parse_amount
 from torchtitan_mini.experiments.scaling_law import Point
+from torchtitan_mini.utils.amounts import parse_amount
 from torchtitan_mini.utils.errors import UserError, raise_if_any
 
 COLUMNS = ("parameters", "tokens", "loss")

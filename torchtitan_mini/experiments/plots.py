@@ -14,9 +14,9 @@ from matplotlib.ticker import FuncFormatter
 from torchtitan_mini.experiments.comparability import choose_metric
 from torchtitan_mini.experiments.compare import UNITS, Comparison
 from torchtitan_mini.experiments.fit import Ladder, knows_best_size
-from torchtitan_mini.experiments.numbers import format_amount
 from torchtitan_mini.experiments.scaling_law import ScalingLaw
 from torchtitan_mini.storage.atomic import write_atomically
+from torchtitan_mini.utils.amounts import format_amount
 from torchtitan_mini.utils.errors import UserError
 
 # Only the best rows get a color and a line in the legend.

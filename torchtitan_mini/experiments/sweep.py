@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from tqdm import tqdm
 
 from torchtitan_mini.experiments.grid import SweepRun, raise_named
-from torchtitan_mini.experiments.numbers import format_amount
 from torchtitan_mini.experiments.runs import SEED_KEY, settings_of
 from torchtitan_mini.experiments.schedule import is_done, status_of
 from torchtitan_mini.experiments.tables import plain_table
@@ -17,6 +16,7 @@ from torchtitan_mini.job.resolve import resolve_run
 from torchtitan_mini.launch.restarts import require_restartable
 from torchtitan_mini.metrics.formats import format_duration
 from torchtitan_mini.storage.atomic import write_atomically
+from torchtitan_mini.utils.amounts import format_amount
 from torchtitan_mini.utils.errors import Problem, UserError
 
 # These settings change neither a run's data nor the time of its steps.

@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from torchtitan_mini.experiments.numbers import format_amount
 from torchtitan_mini.experiments.runs import format_setting
 from torchtitan_mini.metrics.formats import format_duration
+from torchtitan_mini.utils.amounts import format_amount
 from torchtitan_mini.utils.tables import aligned
 
 if TYPE_CHECKING:

@@ -1,8 +1,9 @@
 """This module resolves what `plan` is asked: a config, and hardware that this machine need not have."""
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any
 
 from torchtitan_mini.config.schema import Config
 from torchtitan_mini.data.sources.kinds import is_stream, training_sources
@@ -32,6 +33,11 @@ class Hardware:
     mfu: float | None = None
     price: float | None = None
 
+    @classmethod
+    def from_flags(cls, flags: Mapping[str, Any]) -> "Hardware":
+        """Take the fields from a command's parsed flags."""
+        return cls(**{field.name: flags[field.name] for field in fields(cls) if field.name in flags})
+
 
 @dataclass(frozen=True)
 class PlanRequest:
@@ -58,7 +64,7 @@ def resolve_request(config: Config, hardware: Hardware, problems: Sequence[Probl
     """Resolve the config for this hardware. `problems` are those that were found as the config was read."""
     gpus = hardware.gpus
     card = find_card("H100" if hardware.card is None else hardware.card, hardware.gpu_memory_gib, gpus)
-    cluster = _cluster(card, hardware)
+    cluster = cluster_of(card, hardware)
     peak = hardware.peak_tflops or config.metrics.peak_tflops or devices.peak_tflops(card.name)
     if not card.is_gpu:
         problems = [*problems, *_cpu_problems(hardware, peak)]
@@ -93,7 +99,8 @@ def _lane_notes(specs: list[RunSpec]) -> Iterator[str]:
         yield f"training.lanes: set it to a multiple of {lanes}, or the trainer refuses this stream."
 
 
-def _cluster(card: Card, hardware: Hardware) -> Cluster:
+def cluster_of(card: Card, hardware: Hardware) -> Cluster:
+    """Return the speeds of the card and its network, with the figures that the flags override."""
     usual = Cluster()
     rates = RATES.get(card.name, usual.rates)
     if hardware.peak_tflops:

@@ -21,6 +21,8 @@ UPDATE_BYTES = 36
 FSDP_COPY_BYTES = 16
 IN_PLACE_BYTES = 4
 ACCUMULATION_BYTES = 10
+# Muon's five iterations take about this many FLOPs for each parameter, times the shorter side of its matrix.
+MUON_FLOPS = 25
 
 
 def _copied_bytes(weights: float, shards: int) -> float:
@@ -38,6 +40,11 @@ class RoughRule:
         own_flops = spec.flops_per_token * spec.tokens_per_step / self.world_size
         self.computing = kernel_seconds(Kernel("product", 0, own_flops), cluster.rates)
         moe = spec.args.moe
+        self.orthogonalizing = 0.0
+        if spec.config.optimizer.name == "Muon":
+            side = min(moe.hidden_dim, spec.args.dim) if moe else spec.args.dim
+            flops = MUON_FLOPS * side * spec.model.non_embedding_parameter_count
+            self.orthogonalizing = kernel_seconds(Kernel("product", 0, flops), cluster.rates)
         self.sparse_layers = spec.args.n_layers - moe.first_dense_layers if moe else 0
         self.expert_parameters = self.sparse_layers * 3 * moe.num_experts * moe.hidden_dim * spec.args.dim if moe else 0
         self.experts_share = (
@@ -82,7 +89,9 @@ class RoughRule:
         copied = _copied_bytes(weights - experts, shard_count)
         copied += _copied_bytes(experts / layout.expert, shard_count // layout.expert)
         moving = self._memory_seconds(passes * copied + UPDATE_BYTES * weights / shard_count)
-        return passes * busy + waiting + moving
+        # Each replica repeats Muon's work.
+        updating = self.orthogonalizing * layout.replicate / self.world_size
+        return passes * busy + waiting + moving + updating
 
     def _blocking(self, choice: Choice, sequences: int) -> float:
         """Return the seconds of the collectives that a micro-batch waits for, in both passes and with copies."""

@@ -110,7 +110,7 @@ class Search:
             layout = Layout(shard=gpus // ranks, context=ranks // tensor, tensor=tensor)
             expert = expert_degrees(self.spec, gpus // tensor)[-1]
             choice = Choice(replace(layout, expert=expert), 1, gpus // ranks, "full")
-            if self._resolved(choice):
+            if self.resolved(choice):
                 return choice if self.fitting(choice) else None
         return None
 
@@ -118,7 +118,7 @@ class Search:
         """Trace a choice, and return the result if it fits."""
         if self.floor(choice) > capacity(self.card):
             return None
-        spec = self._resolved(choice)
+        spec = self.resolved(choice)
         if not spec:
             return None
         result = estimate(spec, self.card, whole=False, give_up=True)
@@ -187,7 +187,8 @@ class Search:
         before, after = (next(usage for name, usage in phases if f"layers.{i}" in name) for i in (first, first + span))
         return (after[ACTIVATIONS] - before[ACTIVATIONS]) * period / span
 
-    def _resolved(self, choice: Choice) -> RunSpec | None:
+    def resolved(self, choice: Choice) -> RunSpec | None:
+        """Return the spec of a choice, or None if the trainer would refuse it."""
         config = collect_problems([], self.spec.config.with_values, choice.settings, "derived")
         if config is None:
             return None

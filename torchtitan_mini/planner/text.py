@@ -63,36 +63,36 @@ def _time_lines(report: dict[str, Any]) -> Iterator[str]:
         f"\nThat is {report['tokens_per_second_per_gpu']:,.0f} tokens/s a GPU, and an MFU of {report['mfu']:.1f}% of "
         f"{report['peak_tflops']:,g} TFLOP/s."
     )
-    hours = f"{_amount(report['gpu_hours'])} GPU-hours"
+    hours = f"{format_predicted(report['gpu_hours'])} GPU-hours"
     if report["validation_gpu_hours"]:
-        hours += f", of which {_amount(report['validation_gpu_hours'])} are validation"
-    yield f"The run takes {_duration(report['days'])} and {hours}."
+        hours += f", of which {format_predicted(report['validation_gpu_hours'])} are validation"
+    yield f"The run takes {format_duration(report['days'])} and {hours}."
     for row in report.get("phases", []):
         if "gpu_hours" in row:
             step = f"{1000 * row['step_seconds']:,.1f} ms a step"
-            yield f"  {row['name']}: {_amount(row['gpu_hours'])} GPU-hours, at {step}"
+            yield f"  {row['name']}: {format_predicted(row['gpu_hours'])} GPU-hours, at {step}"
     if "cost" in report:
         yield f"At {report['price']:,g} a GPU-hour, it costs {report['cost']:,.2f}."
     if report["is_predicted"]:
-        least, most = map(_amount, report["gpu_hours_range"])
+        least, most = map(format_predicted, report["gpu_hours_range"])
         yield f"The speed may be off by {ERROR:.0%}: allow for {least} to {most} GPU-hours."
     yield "Start-up, compilation, saves and restarts are not counted."
 
 
-def _amount(value: float) -> str:
+def format_predicted(value: float) -> str:
     """Format a predicted value with three significant digits, which is already more than its accuracy."""
     if value >= 100:
         return f"{value:,.0f}"
     return f"{value:.3g}" if value >= 0.001 else f"{value:.6f}"
 
 
-def _duration(days: float) -> str:
+def format_duration(days: float) -> str:
     if days >= 1:
-        return f"{_amount(days)} days"
+        return f"{format_predicted(days)} days"
     hours = 24 * days
     if hours >= 1:
-        return f"{_amount(hours)} hours"
-    return f"{_amount(60 * hours)} minutes" if 60 * hours >= 1 else f"{_amount(3600 * hours)} seconds"
+        return f"{format_predicted(hours)} hours"
+    return f"{format_predicted(60 * hours)} minutes" if 60 * hours >= 1 else f"{format_predicted(3600 * hours)} seconds"
 
 
 def _note_lines(report: dict[str, Any]) -> Iterator[str]:

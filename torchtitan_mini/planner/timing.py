@@ -77,6 +77,15 @@ def step_parts(spec: RunSpec, ledgers: Mapping[int, Ledger], cluster: Cluster) -
     return slowest._replace(pipeline_idling=share * passes)
 
 
+def update_share(spec: RunSpec, ledgers: Mapping[int, Ledger], cluster: Cluster) -> float:
+    """Return the share of a step that would be saved without the update, which is the clipping and the optimizer."""
+    passes = {
+        rank: {entry: count for entry, count in ledger.items() if entry.part != "update"}
+        for rank, ledger in ledgers.items()
+    }
+    return 1 - sum(step_parts(spec, passes, cluster)) / sum(step_parts(spec, ledgers, cluster))
+
+
 def unknown_operators(ledgers: Mapping[int, Ledger]) -> list[str]:
     entries = (entry for ledger in ledgers.values() for entry in ledger)
     return sorted({entry.work.name for entry in entries if isinstance(entry.work, Unknown)})

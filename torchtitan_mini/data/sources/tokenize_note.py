@@ -2,24 +2,54 @@
 
 import json
 import logging
+import os
+from typing import Any
 
 from torchtitan_mini.data.cache.cache_folder import TOKENIZE_NOTE, digest_of
 from torchtitan_mini.data.sequences import ids_of
 from torchtitan_mini.data.sources.token_files import TokenFile
-from torchtitan_mini.storage.paths import Location
-from torchtitan_mini.tokenizer.tokenizers import Tokenizer
-from torchtitan_mini.utils.errors import UserError
+from torchtitan_mini.storage.paths import Location, user_path
+from torchtitan_mini.tokenizer.tokenizers import Tokenizer, load_tokenizer
+from torchtitan_mini.utils.errors import UserError, collect_problems
 
 logger = logging.getLogger(__name__)
 
 # One vocabulary gives this text the same ids from a .model and from a tokenizer.json, which may differ on white space.
 SAMPLE = "The quick brown fox jumps over the lazy dog, and then writes a short program about international trade."
 SAMPLE_KEY = "sample ids"
+PATH_KEY = "tokenizer path"
+EOS_KEY = "eos id"
 
 
-def tokenizer_facts(tokenizer: Tokenizer) -> dict[str, str]:
-    """Return what `tokenize` writes into its note to identify the vocabulary."""
-    return {SAMPLE_KEY: digest_of(tokenizer.encode(SAMPLE))}
+def tokenizer_facts(tokenizer: Tokenizer, name: str, eos_id: int | None) -> dict[str, Any]:
+    """Return what `tokenize` writes into its note to identify the vocabulary, and to find the tokenizer again."""
+    is_local = name != "bytes" and user_path(name).exists()
+    path = os.path.abspath(user_path(name)) if is_local else name
+    return {SAMPLE_KEY: _sample_digest(tokenizer), PATH_KEY: path, EOS_KEY: eos_id}
+
+
+def recorded_tokenizer(file: TokenFile) -> tuple[str, Tokenizer, int | None] | None:
+    """Return the name of the tokenizer that made a file, the tokenizer, and any EOS that was chosen for it.
+
+    Return None if the note does not name it, or if that name no longer gives the same tokenizer.
+    """
+    note = _note_beside(file) or {}
+    name = note.get(PATH_KEY)
+    tokenizer = collect_problems([], load_tokenizer, name, note.get(EOS_KEY)) if name else None
+    if not (name and tokenizer and tokenizer.fingerprint == note["tokenizer"]):
+        return None
+    return name, tokenizer, note.get(EOS_KEY)
+
+
+def _sample_digest(tokenizer: Tokenizer) -> str:
+    return digest_of(tokenizer.encode(SAMPLE))
+
+
+def _note_beside(file: TokenFile) -> dict[str, Any] | None:
+    try:
+        return json.loads((file.path.parent / TOKENIZE_NOTE).read_text())
+    except (OSError, ValueError):
+        return None
 
 
 def check_tokenizer_of(
@@ -27,9 +57,8 @@ def check_tokenizer_of(
 ) -> None:
     """Refuse token files that have another vocabulary, or another EOS than document masking looks for."""
     folder = file.path.parent
-    try:
-        note = json.loads((folder / TOKENIZE_NOTE).read_text())
-    except (OSError, ValueError):
+    note = _note_beside(file)
+    if note is None:
         return
     has_other_tokenizer = tokenizer is not None and note["tokenizer"] != tokenizer.fingerprint
     if may_refuse and (has_other_tokenizer or document_end is not None):
@@ -48,7 +77,7 @@ def check_tokenizer_of(
 def _require_vocabulary(folder: Location, note: dict[str, str], eos_id: int, tokenizer: Tokenizer) -> None:
     advice = "Set model.tokenizer_path to the tokenizer that made it, or tokenize the text again"
     if SAMPLE_KEY in note:
-        if note[SAMPLE_KEY] != tokenizer_facts(tokenizer)[SAMPLE_KEY]:
+        if note[SAMPLE_KEY] != _sample_digest(tokenizer):
             raise UserError(f"{folder} was tokenized with a different vocabulary from the model's. {advice}")
     elif eos_id != tokenizer.eos_id:  # An earlier release wrote this note, and left no other sign of the vocabulary.
         raise UserError(

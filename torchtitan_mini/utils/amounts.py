@@ -1,4 +1,4 @@
-"""This module reads and writes the large amounts that experiments deal in."""
+"""This module reads and writes large amounts, such as 1.5B."""
 
 SUFFIXES = {"K": 1e3, "M": 1e6, "B": 1e9, "T": 1e12}
 MAX_AMOUNT = 1e40
@@ -13,10 +13,10 @@ def parse_amount(text: str) -> float:
     return amount
 
 
-def format_amount(amount: float) -> str:
-    """Return an amount with three significant digits, such as 20.5K or 1.5B."""
-    rounded = float(f"{amount:.3g}")
+def format_amount(amount: float, digits: int = 3) -> str:
+    """Return an amount with that many significant digits, such as 20.5K or 1.5B."""
+    rounded = float(f"{amount:.{digits}g}")
     for suffix, factor in reversed(SUFFIXES.items()):
         if factor <= rounded < 1000 * factor:
-            return f"{rounded / factor:.3g}{suffix}"
-    return f"{rounded:.3g}"
+            return f"{rounded / factor:.15g}{suffix}"
+    return f"{rounded:.{max(digits, 3)}g}"
