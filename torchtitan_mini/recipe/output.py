@@ -72,13 +72,14 @@ def _run_lines(chosen: Chosen, machine: Machine) -> Iterator[str]:
         time = format_duration(chosen.gpu_hours / machine.gpus / 24)
         price = machine.hardware.price
         cost = f" At {price:,g} a GPU-hour, it costs {price * chosen.gpu_hours:,.2f}." if price else ""
-        yield f"  On {machine}, it is predicted to take {time} and {format_predicted(chosen.gpu_hours)} GPU-hours.{cost}"
+        hours = format_predicted(chosen.gpu_hours)
+        yield f"  On {machine}, it is predicted to take {time} and {hours} GPU-hours.{cost}"
     if recipe.timing:
         share = recipe.timing.optimizer_share
         advice = ", since each GPU has little else to do" if share > rules.MAX_OPTIMIZER_SHARE else ""
         yield f"  The optimizer takes {share:.1%} of a step{advice}."
     if recipe.batch_size > rules.MAX_BATCH_GROWTH * recipe.best_batch_size:
-        yield f"  The best batch has only {recipe.best_batch_size:,} sequences, so fewer ranks would reach a lower loss."
+        yield f"  The best batch has {recipe.best_batch_size:,} sequences, so fewer ranks would reach a lower loss."
 
 
 def _data_line(recipe: Recipe) -> str:

@@ -22,7 +22,7 @@ WIDTHS += [2048, 3072, 4096, 5120, 6144, 7168, 8192, 10240, 12288, 14336, 16384,
 # Every kind of layer of a family occurs among this many.
 PROBED_LAYERS = 4
 # These weights say how much a candidate's errors count beside that of its depth.
-SIZE_WEIGHT = 20
+SIZE_WEIGHT = 12
 FFN_WEIGHT = 2
 
 
