@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import NamedTuple
 
+from torchtitan_mini.config.parallelism import ZERO_BUBBLE_SCHEDULES
 from torchtitan_mini.job.spec import RunSpec
 from torchtitan_mini.model.mixers import MIXERS
 from torchtitan_mini.planner.cluster import LINK_SHARE, Cluster
@@ -96,7 +97,7 @@ def bubble(schedule: str, degree: int, stages_per_rank: int, micro_batches: floa
     share = (degree - 1) / (stages_per_rank * micro_batches)
     # Zero-bubble schedules fill the gaps with the weights' gradients. What remains is the wait for the first forward
     # pass, a third.
-    return share / 3 if schedule.endswith("ZeroBubble") else share
+    return share / 3 if schedule in ZERO_BUBBLE_SCHEDULES else share
 
 
 def exposed_seconds(background: float, edge: float, busy: float) -> float:
