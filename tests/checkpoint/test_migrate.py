@@ -6,8 +6,9 @@ import tomllib
 
 import pytest
 from support.ecosystem import LLAMA3_ROPE, assert_same_logits, command, their_model
-from support.ranks import ROOT, flags, metrics
+from support.ranks import flags, metrics
 from support.runs import curve, run
+from support.stored import FIXTURES
 
 import torchtitan_mini as mini
 from torchtitan_mini.checkpoint.manifest import as_json, read_manifest
@@ -17,7 +18,6 @@ from torchtitan_mini.config.load import config_from, config_from_flags
 from torchtitan_mini.config.schema import Config
 from torchtitan_mini.job.resume import changes
 
-FIXTURES = ROOT / "tests" / "fixtures"
 SPELLINGS = FIXTURES / "spellings-0f381b0"
 TABLE = {f"model.rope_scaling.{name}": value for name, value in LLAMA3_ROPE.items()}
 

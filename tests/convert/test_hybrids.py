@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from safetensors.torch import save_file
 from support.ecosystem import assert_same_logits, check, command, edit_json, run_from, tensors_in, their_model
 from support.families import HYBRIDS, by_their_names, is_sparse, make_theirs, our_settings, their_config, their_tensors
-from support.plain import CP2, FULL, MASKED, PER_OP, PP2, TP2, assert_all_close, spec_for
+from support.plain import CP2, EP2, FULL, MASKED, PER_OP, PP2, TP2, assert_all_close, spec_for
 from support.ranks import flags, on_ranks
 from support.runs import run, saving_run
 from support.sharded import builder, compare_with_plain_loop, step_and_gradients
@@ -28,7 +28,6 @@ from torchtitan_mini.utils.errors import UserError
 
 LENGTHS = (CHUNK + 12, 2 * CHUNK)
 TOKENS = torch.randint(257, (4, max(LENGTHS) + 1), generator=torch.Generator().manual_seed(0))
-EP2 = {"parallelism.expert_parallel_degree": 2}
 
 
 @pytest.fixture(scope="module")

@@ -8,12 +8,11 @@ import tokenizers
 import torch
 from support.ecosystem import check, command, no_warning, run_from, their_loss, their_model
 from support.families import CASES, make_theirs, their_config
-from support.plain import CP2, PP2, TP2, plain_model, spec_for
+from support.plain import CP2, EP2, PP2, TP2, plain_model, spec_for
 from support.ranks import on_ranks
 from support.runs import curve, run, saving_run, tensors
 from support.sharded import builder, whole_weights
 from support.stored_start import (
-    EP2,
     TRACED,
     UNBALANCED,
     assert_theirs,

@@ -19,7 +19,19 @@ import pytest
 import zstandard
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.corpora import BYTES, CODE, byte_tokens, jsonl, open_data, prose, read_tokens, run_steps, write_megatron
+from support.corpora import (
+    BYTES,
+    CODE,
+    byte_tokens,
+    jsonl,
+    npy,
+    open_data,
+    prose,
+    read_tokens,
+    run_steps,
+    write_files,
+    write_megatron,
+)
 
 from torchtitan_mini.cli import tokenize
 from torchtitan_mini.config.schema import Source
@@ -39,13 +51,6 @@ LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" * 64 + b
 
 def llmc(tokens, magic=20240520, version=1, dtype="<u2"):
     return np.array([magic, version, len(tokens), *[0] * 253], "<i4").tobytes() + np.array(tokens, dtype).tobytes()
-
-
-def npy(*arrays):
-    file = io.BytesIO()
-    for array in arrays:
-        np.save(file, array)
-    return file.getvalue()
 
 
 def arrow_stream(rows):
@@ -81,13 +86,6 @@ def long_window_zstd(content):
     return packed
 
 
-def write(folder, files):
-    for name, content in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(content)
-    return folder
-
-
 def refusal(path, **keys):
     with pytest.raises(UserError, match=r"^training\.dataset_path: ") as refused:
         open_data(dataset_path=str(path), seq_len=4, **keys)
@@ -107,7 +105,7 @@ def test_the_same_tokens_in_every_format_give_the_same_run(tmp_path):
     files |= {"long.jsonl.zst": long_window_zstd(LINES)}
     files |= {"padded.jsonl.xz": lzma.compress(LINES[:99]) + bytes(20_000) + lzma.compress(LINES[99:]) + bytes(4)}
     files |= {"indexed.parquet": table_file(pyarrow.parquet.write_table, TEXTS, write_page_index=True)}
-    write(tmp_path, files)
+    write_files(tmp_path, files)
     write_megatron(tmp_path / "megatron" / "a.v1_text_document", DOCUMENTS[:9])
     write_megatron(tmp_path / "megatron" / "b", DOCUMENTS[9:], "<i4")
     write_megatron(tmp_path / "whole.v1", DOCUMENTS, "<i8")
@@ -137,7 +135,7 @@ def test_the_same_tokens_in_every_format_give_the_same_run(tmp_path):
 
 
 def test_a_folder_is_read_in_all_its_formats_but_for_a_stray_binary(tmp_path):
-    write(tmp_path, {"a.jsonl": jsonl("a").encode(), "b.tsv": b"text\nb\n", "c.ndjson": jsonl("c").encode()})
+    write_files(tmp_path, {"a.jsonl": jsonl("a").encode(), "b.tsv": b"text\nb\n", "c.ndjson": jsonl("c").encode()})
     (tmp_path / "weights.bin").write_bytes(b"no tokens")
     assert read_tokens(tmp_path) == read_tokens(tmp_path / "[a-c].*") == byte_tokens("abc")
 
@@ -184,7 +182,7 @@ WRONG = {
 @pytest.mark.parametrize("case", WRONG)
 def test_a_bad_file_among_good_ones_is_refused_by_name(tmp_path, case):
     name, content, cause = WRONG[case]
-    write(tmp_path, {name: content, "good.jsonl": LINES})
+    write_files(tmp_path, {name: content, "good.jsonl": LINES})
     message = refusal(tmp_path / "*")
     assert name in message and cause in message
 
@@ -211,7 +209,7 @@ WRONG_TOKENS = {
 @pytest.mark.parametrize("case", WRONG_TOKENS)
 def test_a_bad_token_file_is_refused_by_name(tmp_path, case):
     name, content, dtype, cause = WRONG_TOKENS[case]
-    path = write(tmp_path, {name: content}) / name
+    path = write_files(tmp_path, {name: content}) / name
     [message] = source_problems(Source(dataset_path=str(path), token_dtype=dtype), "") or [
         refusal(path, token_dtype=dtype)
     ]
@@ -242,22 +240,22 @@ def test_a_bad_megatron_pair_is_refused_by_name(tmp_path, name, change, cause):
 
 @pytest.mark.parametrize("index", [LFS, b"", bytes(99), b"TNTIDX\0\0" + bytes(99)], ids=["lfs", "empty", "zero", "old"])
 def test_an_unreadable_index_never_leaves_a_readme_to_be_trained_on(tmp_path, index):
-    write(tmp_path, {"a.idx": index, "README.txt": b"about the data"})
+    write_files(tmp_path, {"a.idx": index, "README.txt": b"about the data"})
     assert "found no data file" in refusal(tmp_path)
-    write(tmp_path, {"a.bin": np.array(TOKENS, "u2").tobytes()})
+    write_files(tmp_path, {"a.bin": np.array(TOKENS, "u2").tobytes()})
     assert "a.idx" in refusal(tmp_path)
     assert "a.idx" in refusal(tmp_path / "a")
 
 
 @pytest.mark.parametrize("ids", [[60_000, 308, 17, 42], [1] * 64, [257] * 64 + [2]], ids=["date", "ones", "257"])
 def test_ids_that_only_resemble_a_header_or_a_mask_are_read(tmp_path, ids):
-    file = TokenFile(write(tmp_path, {"a.bin": np.array(ids, "<u2").tobytes()}) / "a.bin", "uint16")
+    file = TokenFile(write_files(tmp_path, {"a.bin": np.array(ids, "<u2").tobytes()}) / "a.bin", "uint16")
     assert file.read(0, file.length).tolist() == ids
 
 
 @pytest.mark.parametrize("content", ["text,id\na,1\nb,2", "text,id\na,1\nb\n", "text,id\na\nb", "text\na\nb"])
 def test_a_last_row_that_shows_no_cut_is_read(tmp_path, content):
-    assert read_tokens(write(tmp_path, {"a.csv": content.encode()})) == byte_tokens("ab")
+    assert read_tokens(write_files(tmp_path, {"a.csv": content.encode()})) == byte_tokens("ab")
 
 
 @pytest.mark.parametrize("name", ["a.tsv", "a.csv"])
@@ -285,7 +283,7 @@ def test_a_table_that_csv_wrote_with_tabs_gives_its_rows_or_a_question(rows):
 
 
 def test_joined_csv_files_are_each_read_by_their_own_header(tmp_path):
-    write(tmp_path, {"a.csv": 'id,text\n1,a\nid,text\n2,text\n\ufeff"text","id"\nb,3\n'.encode()})
+    write_files(tmp_path, {"a.csv": 'id,text\n1,a\nid,text\n2,text\n\ufeff"text","id"\nb,3\n'.encode()})
     assert read_tokens(tmp_path) == byte_tokens(["a", "text", "b"])
     with (tmp_path / "a.csv").open("rb") as raw:
         rows = list(read_documents(tmp_path / "a.csv", raw, "text", FIRST_RULES))
@@ -297,29 +295,31 @@ def test_joined_csv_files_are_each_read_by_their_own_header(tmp_path):
 )
 def test_a_conversation_saved_as_one_text_is_not_taken_for_text(tmp_path, spell, cause):
     row = spell([{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}])
-    write(tmp_path, {"a.jsonl": json.dumps({"messages": row, "text": row}).encode()})
+    write_files(tmp_path, {"a.jsonl": json.dumps({"messages": row, "text": row}).encode()})
     assert cause in refusal(tmp_path, text_column="messages")
     assert read_tokens(tmp_path) == byte_tokens([row])
 
 
 def test_a_file_that_is_there_twice_is_refused_or_named(tmp_path, caplog):
-    write(tmp_path / "packed", {"a.jsonl": LINES, "a.jsonl.gz": gzip.compress(LINES)})
+    write_files(tmp_path / "packed", {"a.jsonl": LINES, "a.jsonl.gz": gzip.compress(LINES)})
     assert "hold the same text" in refusal(tmp_path / "packed")
     for link in (os.symlink, os.link):
-        folder = write(tmp_path / link.__name__, {"a.jsonl": LINES})
+        folder = write_files(tmp_path / link.__name__, {"a.jsonl": LINES})
         link(folder / "a.jsonl", folder / "b.jsonl")
         assert "are one file" in refusal(folder)
-    other = write(
+    other = write_files(
         tmp_path / "other", {"a.jsonl": jsonl("a").encode(), "a.jsonl.gz": gzip.compress(jsonl("b").encode())}
     )
     assert read_tokens(other) == byte_tokens("ab") and not caplog.text
-    read_tokens(write(tmp_path / "copied", {"a.jsonl": LINES * 2, "a (1).jsonl": LINES * 2}))
+    read_tokens(write_files(tmp_path / "copied", {"a.jsonl": LINES * 2, "a (1).jsonl": LINES * 2}))
     assert "hold the same text" in caplog.text
 
 
 def test_a_copy_of_c4s_repository_gives_the_split_that_is_named(tmp_path):
     sizes = {"en/c4-train.00000-of-00001": 100, "en/c4-validation.00000-of-00001": 20, "realnewslike/c4-train.0": 50}
-    write(tmp_path, {f"{name}.json.gz": gzip.compress(jsonl(["a"] * rows).encode()) for name, rows in sizes.items()})
+    write_files(
+        tmp_path, {f"{name}.json.gz": gzip.compress(jsonl(["a"] * rows).encode()) for name, rows in sizes.items()}
+    )
     for path in (tmp_path, tmp_path / "en"):
         assert [len(read_tokens(path, dataset=name)) for name in ("c4", "c4_validation")] == [40, 40]
         assert len(read_tokens(path, dataset="c4", dataset_split="train")) == 200
@@ -331,13 +331,13 @@ def test_a_copy_of_c4s_repository_gives_the_split_that_is_named(tmp_path):
 def test_a_runs_own_files_are_no_part_of_its_corpus(tmp_path, dump):
     names = ["config.toml", "metrics.jsonl", "metrics.1.jsonl", "profile_traces/iteration_1/rank0_trace.json"]
     names += [f"checkpoint/step-1/{name}" for name in ("manifest.json", ".metadata", "tokenizer/merges.txt")]
-    write(tmp_path, {"a.jsonl": LINES} | {dump + name: b'{"step": 1}' for name in names})
+    write_files(tmp_path, {"a.jsonl": LINES} | {dump + name: b'{"step": 1}' for name in names})
     assert read_tokens(tmp_path) == read_tokens(tmp_path / "**" / "*.jsonl") == TOKENS
 
 
 @pytest.mark.parametrize("start", [0, 200])
 def test_a_zeroed_cache_entry_is_made_again(tmp_path, token_cache, start):
-    read_tokens(write(tmp_path, {"a.jsonl": LINES}))
+    read_tokens(write_files(tmp_path, {"a.jsonl": LINES}))
     (entry,) = token_cache.rglob("*.npy")
     entry.write_bytes(entry.read_bytes()[:start].ljust(entry.stat().st_size, b"\0"))
     assert read_tokens(tmp_path) == TOKENS
@@ -345,7 +345,7 @@ def test_a_zeroed_cache_entry_is_made_again(tmp_path, token_cache, start):
 
 def test_an_entry_of_the_first_release_stands_only_if_its_file_reads_the_same(tmp_path, token_cache, monkeypatch):
     content = lzma.compress(jsonl("a").encode()) + bytes(4) + lzma.compress(jsonl("b").encode())
-    write(tmp_path, {"a.jsonl.xz": content, "b.jsonl": LINES})
+    write_files(tmp_path, {"a.jsonl.xz": content, "b.jsonl": LINES})
     with monkeypatch.context() as patch:  # It stopped at the padding.
         patch.setattr(texts, "read_documents", lambda *arguments: read_documents(*arguments[:3], FIRST_RULES))
         assert read_tokens(tmp_path) == byte_tokens("a") + TOKENS
@@ -359,7 +359,7 @@ def test_an_entry_of_the_first_release_stands_only_if_its_file_reads_the_same(tm
 
 def test_small_files_share_token_files_and_stay_the_same_source(tmp_path, token_cache, monkeypatch):
     rows = [f"file {number}" * (number % 3) for number in range(40)]
-    corpus = write(tmp_path / "corpus", {f"{number:02}.txt": row.encode() for number, row in enumerate(rows)})
+    corpus = write_files(tmp_path / "corpus", {f"{number:02}.txt": row.encode() for number, row in enumerate(rows)})
     source = Source(dataset_path=str(corpus))
     one_by_one = Catalog(BYTES, 257).open(source, "", 4).identities
     shutil.rmtree(token_cache)
@@ -399,7 +399,7 @@ def test_a_long_row_is_parsed_as_json_parses_it(row, ensure_ascii, block):
 def test_a_malformed_long_row_is_refused(tmp_path, monkeypatch, line):
     monkeypatch.setattr(tables, "LONG_ROW_CHARS", 8)
     monkeypatch.setattr(arrow_rows, "LONG_ROW_CHARS", 8)
-    assert "line 1: malformed JSON" in refusal(write(tmp_path, {"a.jsonl": f"{line}\n{jsonl('b')}".encode()}))
+    assert "line 1: malformed JSON" in refusal(write_files(tmp_path, {"a.jsonl": f"{line}\n{jsonl('b')}".encode()}))
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])

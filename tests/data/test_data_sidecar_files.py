@@ -1,12 +1,11 @@
 """OLMo's ids with their masks, and datatrove's files, laid out as their own tools write them."""
 
 import gzip
-import io
 from itertools import pairwise
 
 import numpy as np
 import pytest
-from support.corpora import plain_sequences
+from support.corpora import npy, plain_sequences, write_files
 
 from torchtitan_mini.config.schema import Source
 from torchtitan_mini.data import Catalog, ValidationData, inputs_and_labels, needs_tokenizer
@@ -45,20 +44,8 @@ def datatrove(width=2, loss=False):
     return files
 
 
-def npy(values):
-    np.save(file := io.BytesIO(), values)
-    return file.getvalue()
-
-
 def without(files, *endings):
     return {name: content for name, content in files.items() if not name.endswith(endings)}
-
-
-def write(folder, files):
-    for name, content in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(content)
-    return folder
 
 
 def open_corpus(path, reader=READER, document_end=None, seq_len=SEQ_LEN, **keys):
@@ -112,7 +99,7 @@ LAYOUTS = {
 def test_the_ids_are_read_in_place_and_the_mask_chooses_the_targets(tmp_path, s3, case):
     files, name, dtype, expected = LAYOUTS[case]
     bucket = s3.new_bucket()
-    s3.upload(write(tmp_path, files), bucket)
+    s3.upload(write_files(tmp_path, files), bucket)
     assert not needs_tokenizer(Source(dataset_path=str(tmp_path / name), token_dtype=dtype), "training")
     local, remote = (open_corpus(f"{folder}/{name}", token_dtype=dtype) for folder in (tmp_path, bucket))
     assert rows_of(local) == rows_of(remote) == expected
@@ -120,28 +107,31 @@ def test_the_ids_are_read_in_place_and_the_mask_chooses_the_targets(tmp_path, s3
 
 
 def test_another_mask_is_other_data(tmp_path):
-    first = open_corpus(write(tmp_path, olmo()))
-    write(tmp_path, {"labels_mask_part_0000.npy": bytes(ENDS[3])})
+    first = open_corpus(write_files(tmp_path, olmo()))
+    write_files(tmp_path, {"labels_mask_part_0000.npy": bytes(ENDS[3])})
     second = open_corpus(tmp_path)
     assert first.identities != second.identities and second.sequences < first.sequences
 
 
 def test_the_log_gives_the_share_of_targets_in_masked_text(tmp_path):
-    assert "51.0% targets among the first 200 tokens" in open_corpus(write(tmp_path, datatrove(loss=True))).describe()
+    assert (
+        "51.0% targets among the first 200 tokens"
+        in open_corpus(write_files(tmp_path, datatrove(loss=True))).describe()
+    )
 
 
 def test_validation_goes_on_after_sequences_without_targets(tmp_path):
     mask = np.arange(len(IDS)) >= 150
-    write(tmp_path, {"token_ids.npy": npy(IDS), "labels_mask.npy": mask.tobytes()})
+    write_files(tmp_path, {"token_ids.npy": npy(IDS), "labels_mask.npy": mask.tobytes()})
     data = ValidationData(Source(dataset_path=str(tmp_path)), Catalog(None, 60_000), seq_len=32, max_sequences=None)
     assert [int((inputs_and_labels(batch)[1] >= 0).sum()) for batch in data.batches(1)] == [11, 32]
 
 
 def test_a_run_of_an_earlier_release_reads_what_it_read(tmp_path):
-    write(tmp_path, olmo() | datatrove(loss=True))
+    write_files(tmp_path, olmo() | datatrove(loss=True))
     for name, dtype, stop in [("token_ids_*.npy", "uint32", None), ("00000_unshuffled.ds", "uint16", ENDS[3])]:
         assert rows_of(open_corpus(tmp_path / name, SECOND_READER, token_dtype=dtype)) == as_text(stop=stop)
-    folder = write(tmp_path / "mixed", datatrove() | {"a.bin": IDS.astype("<u2").tobytes()})
+    folder = write_files(tmp_path / "mixed", datatrove() | {"a.bin": IDS.astype("<u2").tobytes()})
     assert rows_of(open_corpus(folder, SECOND_READER, token_dtype="uint16")) == as_text()
 
 
@@ -167,4 +157,4 @@ REFUSED = {
 def test_files_that_do_not_fit_each_other_are_refused(tmp_path, case):
     files, keys, message = REFUSED[case]
     with pytest.raises(UserError, match=message):
-        open_corpus(write(tmp_path, files), **keys)
+        open_corpus(write_files(tmp_path, files), **keys)

@@ -1,6 +1,5 @@
 """Token files in an object store, against the same files on disk and against the server's log of requests."""
 
-import io
 import threading
 from collections import Counter
 
@@ -11,10 +10,12 @@ from support.corpora import (
     chat_tokenizer,
     conversations,
     jsonl,
+    npy,
     open_data,
     plain_sequences,
     prose,
     run_steps,
+    write_files,
     write_megatron,
 )
 
@@ -38,18 +39,6 @@ def bucket(s3, monkeypatch):
     return s3.new_bucket()
 
 
-def npy(tokens):
-    np.save(file := io.BytesIO(), tokens)
-    return file.getvalue()
-
-
-def write(folder, files):
-    for name, content in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(content)
-    return folder
-
-
 def refusal(path, **keys):
     keys = {"dataset_path": str(path), **keys}
     with pytest.raises(UserError) as refused:
@@ -65,7 +54,7 @@ def test_every_format_gives_the_batches_and_the_identity_of_its_local_copy(s3, b
     first, second = TOKENS[:99], TOKENS[99:]
     header = np.array([20240520, 1, len(TOKENS), *[0] * 253], "<i4").tobytes()
     files = {"npy/a.npy": npy(first), "npy/deep/b.npy": npy(second.astype("i8")), "llmc.bin": header + TOKENS.tobytes()}
-    folder = write(tmp_path / "corpus", files | {"ids.raw": TOKENS.astype("<i4").tobytes()})
+    folder = write_files(tmp_path / "corpus", files | {"ids.raw": TOKENS.astype("<i4").tobytes()})
     write_megatron(folder / "pair.v1", np.array_split(TOKENS, 3000))
     s3.upload(folder, bucket)
     expected, state = run_steps(3, 4, dataset_path=str(folder / "npy"), seq_len=64)
@@ -85,7 +74,7 @@ def test_a_url_names_the_files_that_a_path_names(s3, bucket, tmp_path):
     files = {f"set/{name}": npy(TOKENS[:9]) for name in names.split()} | {"set/README.md": b"about"}
     files |= {"set/run/config.toml": b"", "set/run/metrics.jsonl": b"", "set-2/x.npy": npy(TOKENS[:9])}
     files |= {"raw/train.bin": b"ab", "raw/input.txt": b"text", "raw/train.idx": b"another program's"}
-    folder = write(tmp_path / "corpus", files | {"pairs/merges.txt": b"a b", "pairs/a_shuffle_idx.npy": b"x"})
+    folder = write_files(tmp_path / "corpus", files | {"pairs/merges.txt": b"a b", "pairs/a_shuffle_idx.npy": b"x"})
     write_megatron(folder / "pairs" / "a", [TOKENS[:9]])
     s3.upload(folder, bucket)
     paths = ["set", "set/*.npy", "set/*", "set/**", "set/**/*.npy", "set/b[1]", "set/b[1]/*.npy", "set/.c*", "s*/[ax]*"]
@@ -100,10 +89,10 @@ def test_a_url_names_the_files_that_a_path_names(s3, bucket, tmp_path):
 
 @pytest.mark.slow
 def test_a_run_moves_between_text_its_tokens_and_their_url_on_any_layout(s3, bucket, tmp_path):
-    text = write(tmp_path / "text", {f"{n}.txt": prose(300, n).encode() for n in range(3)})
+    text = write_files(tmp_path / "text", {f"{n}.txt": prose(300, n).encode() for n in range(3)})
     tokenize.main(["--data", str(text), "--tokenizer", "bytes", "--out", str(tmp_path / "tokens")])
     s3.upload(tmp_path / "tokens", bucket)
-    other = write(tmp_path, {"other.npy": npy(TOKENS)}) / "other.npy"
+    other = write_files(tmp_path, {"other.npy": npy(TOKENS)}) / "other.npy"
 
     def mix(path):
         return {"seq_len": 16, "sources": [{"dataset_path": str(path), "weight": 3}, {"dataset_path": str(other)}]}
@@ -122,7 +111,7 @@ def test_a_run_moves_between_text_its_tokens_and_their_url_on_any_layout(s3, buc
 @pytest.mark.slow
 def test_a_set_its_first_documents_and_a_holdout_are_those_of_the_local_copy(s3, bucket, tmp_path):
     tokens = np.where(TOKENS == 0, 256, TOKENS)
-    s3.upload(write(tmp_path / "corpus", {"a.npy": npy(tokens[:999]), "b.npy": npy(tokens[999:])}), bucket)
+    s3.upload(write_files(tmp_path / "corpus", {"a.npy": npy(tokens[:999]), "b.npy": npy(tokens[999:])}), bucket)
     catalog = Catalog(BYTES, 257, holdout=0.25)
     for more in ({}, {"documents": 9}, {"section": "training"}):
         keys = {"seq_len": 99, "max_sequences": 80, "dp_rank": 1, "dp_degree": 2, **more}
@@ -163,7 +152,9 @@ def test_the_start_reads_a_bounded_amount_and_a_step_only_its_own_ranges(s3, buc
 def test_conversations_give_the_batches_of_their_text_and_are_read_through_only_once(s3, bucket, tmp_path, monkeypatch):
     monkeypatch.setattr(corpus, "BLOCK_TOKENS", 101)
     chats = conversations(60)
-    text = write(tmp_path / "text", {"a.jsonl": jsonl(chats[:25]).encode(), "b.jsonl": jsonl(chats[25:]).encode()})
+    text = write_files(
+        tmp_path / "text", {"a.jsonl": jsonl(chats[:25]).encode(), "b.jsonl": jsonl(chats[25:]).encode()}
+    )
     chat = chat_tokenizer(tmp_path / "tokenizer")
     keys = {"tokenizer": load_tokenizer(chat), "vocab_size": 320, "seq_len": 48}
 
@@ -188,7 +179,7 @@ def test_conversations_give_the_batches_of_their_text_and_are_read_through_only_
 
 def test_a_url_has_the_splits_of_its_local_copy(s3, bucket, tmp_path):
     names = ["a/web_train_000001.npy", "a/web_val_000000.npy", "b/train/0.npy", "b/test/0.npy", "b/LICENSE.txt"]
-    s3.upload(write(tmp_path / "corpus", dict.fromkeys(names, npy(TOKENS[:9]))), bucket)
+    s3.upload(write_files(tmp_path / "corpus", dict.fromkeys(names, npy(TOKENS[:9]))), bucket)
     for path, section, split, expected in [
         ("a", "training", None, names[:1]),
         ("a", "validation", None, names[1:2]),
@@ -234,7 +225,7 @@ def test_a_file_that_is_replaced_under_the_run_is_noticed(s3, bucket, monkeypatc
 def test_what_cannot_be_read_at_a_url_is_refused_at_the_start(s3, bucket, tmp_path):
     files = {"text/a.jsonl": jsonl("ab").encode(), "cut/a.npy": npy(TOKENS)[:-2], "good/a.npy": npy(TOKENS)}
     files |= {"part/tokens-0000001-of-0000002.npy": npy(TOKENS), "both/a.npy": npy(TOKENS), "both/b.txt": b"text"}
-    folder = write(tmp_path / "corpus", files | {"pair/a.txt.md": b""})
+    folder = write_files(tmp_path / "corpus", files | {"pair/a.txt.md": b""})
     write_megatron(folder / "pair" / "a", [TOKENS])
     (folder / "pair" / "a.bin").unlink()
     s3.upload(folder, bucket)
@@ -263,7 +254,7 @@ def test_what_cannot_be_read_at_a_url_is_refused_at_the_start(s3, bucket, tmp_pa
 
 
 def test_tasks_and_the_output_of_tokenize_take_no_url(bucket, tmp_path, monkeypatch):
-    monkeypatch.chdir(write(tmp_path, {"text/a.txt": b"some text"}))
+    monkeypatch.chdir(write_files(tmp_path, {"text/a.txt": b"some text"}))
     assert "not from a URL" in task_file_problem(f"{bucket}/task.jsonl")
     with pytest.raises(UserError, match="--out: should be a path on this machine"):
         tokenize.main(["--data", "text", "--tokenizer", "bytes", "--out", f"{bucket}/tokens"])

@@ -10,6 +10,7 @@ from support.ranks import flags, metrics
 from support.runs import (
     assert_same_tensors,
     check_at_launch,
+    contents,
     copy_of,
     curve,
     manifest,
@@ -32,10 +33,6 @@ from torchtitan_mini.utils.errors import UserError
 def branch_of(settings, trunk, folder):
     keys = {"checkpoint.initial_load_path": trunk, "checkpoint.initial_load_model_only": False}
     return settings | keys | {"job.dump_folder": folder}
-
-
-def contents(folder):
-    return {path: (path.is_file() and path.read_bytes(), path.stat().st_mtime_ns) for path in folder.rglob("*")}
 
 
 @pytest.mark.slow

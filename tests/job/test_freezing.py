@@ -11,6 +11,7 @@ from support.ecosystem import command, run_from, their_model
 from support.families import NO_BALANCING, make_theirs
 from support.plain import (
     CP2,
+    EP2,
     FULL,
     PER_OP,
     PP2,
@@ -25,7 +26,7 @@ from support.plain import (
 from support.ranks import flags, metrics, on_ranks
 from support.runs import curve, manifest, run, saving_run, tensors
 from support.sharded import builder, whole_weights
-from support.stored_start import EP2, TRACED, assert_theirs, save_with_gradients, start_from, take_step, tokens_of
+from support.stored_start import TRACED, assert_theirs, save_with_gradients, start_from, take_step, tokens_of
 from torch.utils.flop_counter import FlopCounterMode
 
 from torchtitan_mini.utils.errors import UserError

@@ -10,7 +10,8 @@ import pytest
 import tomli_w
 from support.plain import plan_for
 from support.ranks import metrics
-from support.runs import check_at_launch, run, saving_run, steps_saved, write_tokens
+from support.runs import check_at_launch, contents, run, saving_run, steps_saved, write_tokens
+from support.stored import FIXTURES
 
 import torchtitan_mini as mini
 from torchtitan_mini.checkpoint.manifest import read_manifest
@@ -21,8 +22,6 @@ from torchtitan_mini.job.resume import find_checkpoint
 from torchtitan_mini.storage.paths import user_location
 from torchtitan_mini.utils.errors import UserError
 
-FIXTURES = Path(__file__).parents[1] / "fixtures"
-
 
 def write_config(file, **changes):
     """The flags of a run in the default folder that is described by its file alone. It has no [checkpoint] switch."""
@@ -32,10 +31,6 @@ def write_config(file, **changes):
     del keys["checkpoint.enable"], keys["job.dump_folder"], keys["metrics.enable_tensorboard"]
     file.write_text(tomli_w.dumps(nested_keys(keys)))
     return {"job.config_file": file, "job.dump_folder": file.parent / "outputs"}
-
-
-def contents(folder):
-    return {path: (path.is_file() and path.read_bytes(), path.stat().st_mtime_ns) for path in folder.rglob("*")}
 
 
 def refusal(settings, folder):

@@ -11,12 +11,10 @@ from functools import partial
 import pytest
 from support.ranks import ROOT, metrics
 from support.runs import before_each_step, is_last_rank, nan_gradient_in_steps, run, run_until, saving_run
-from support.stored import copy_stored_run
+from support.stored import FIXTURES, copy_stored_run
 
 import torchtitan_mini as mini
 from torchtitan_mini.launch.lock import hold_folders
-
-FIXTURES = ROOT / "tests/fixtures"
 
 
 def flops_per_token(config, seq_len, vocab=257):

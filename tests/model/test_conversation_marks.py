@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from support.corpora import chat_tokenizer, conversations, jsonl
 from support.ecosystem import command
-from support.plain import CP2, FULL, PER_OP, PP2, TINY, TP2, assert_all_close, plain_model, spec_for
+from support.plain import CP2, EP2, FULL, PER_OP, PP2, TINY, TP2, assert_all_close, plain_model, spec_for
 from support.ranks import metrics, on_ranks, train
 from support.sharded import builder, step_and_gradients
 from transformers import AutoTokenizer
@@ -33,7 +33,6 @@ MOE |= {"aux_loss_coeff": 0.3, "router_z_loss_coeff": 0.1, "load_balance_coeff":
 SPARSE = SETTINGS | {f"model.moe.{key}": value for key, value in MOE.items()}
 OWN_FORWARD = {"model.name": "support.models:OwnLoss"}
 OWN_EMBEDDING = {"model.name": "support.models:Everything"}
-EP2 = {"parallelism.expert_parallel_degree": 2}
 
 
 def documents():

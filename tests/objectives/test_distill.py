@@ -16,7 +16,7 @@ from safetensors.torch import load_file, save_file
 from support.corpora import prose
 from support.ecosystem import save_their_llama
 from support.families import NO_BALANCING, by_their_names, is_sparse, make_theirs
-from support.plain import CP2, PP2, REPLICATE2, TINY, TP2, assert_all_close, spec_for
+from support.plain import CP2, EP2, PP2, REPLICATE2, TINY, TP2, assert_all_close, spec_for
 from support.plans import plan
 from support.ranks import metrics, on_ranks
 from support.runs import (
@@ -46,7 +46,6 @@ from torchtitan_mini.utils.marks import INSIDE, LAST, PADDING, with_marks
 
 ALPHA, TEMPERATURE = 0.7, 2.0
 DISTILL = {"objective.name": "distill", "objective.alpha": ALPHA, "objective.temperature": TEMPERATURE}
-EP2 = {"parallelism.expert_parallel_degree": 2}
 COMPILED = {"compile.enable": True, "compile.backend": "only_overloads", "compile.components": ["model", "loss"]}
 # A student and its teacher, which is wider. Gemma's head is tied, and the last teacher has linear attention.
 DENSE, SPARSE, MIXED = ("llama", "gemma3"), ("qwen3_moe", "deepseek_v3"), ("qwen3_moe", "olmo_hybrid")

@@ -1,6 +1,7 @@
 """This module has corpora and plain reference loops for the data tests."""
 
 import gzip
+import io
 import json
 import os
 import random
@@ -80,6 +81,21 @@ def chat_tokenizer(folder: Path, template: str | None = CHATML, adds_bos: bool =
 
 def jsonl(texts, column="text") -> str:
     return "".join(json.dumps({column: text}) + "\n" for text in texts)
+
+
+def npy(*arrays) -> bytes:
+    file = io.BytesIO()
+    for array in arrays:
+        np.save(file, array)
+    return file.getvalue()
+
+
+def write_files(folder, files):
+    """Write each content under its relative path, and return the folder."""
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content)
+    return folder
 
 
 def byte_tokens(texts) -> list[int]:

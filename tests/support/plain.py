@@ -28,6 +28,7 @@ TP2 = {"parallelism.tensor_parallel_degree": 2}
 REPLICATE2 = {"parallelism.data_parallel_replicate_degree": 2}
 CP2 = {"parallelism.context_parallel_degree": 2}
 PP2 = {"parallelism.pipeline_parallel_degree": 2}
+EP2 = {"parallelism.expert_parallel_degree": 2}
 FULL = {"activation_checkpoint.mode": "full"}
 EVERY_SECOND = {"activation_checkpoint.mode": "selective"}
 PER_OP = EVERY_SECOND | {"activation_checkpoint.selective_ac_option": "op"}

@@ -27,6 +27,11 @@ from torchtitan_mini.trainer import trainer
 from torchtitan_mini.utils.console import start_logging
 
 
+def contents(folder):
+    """Return the bytes and the time of all that is in a folder, to show that nothing has changed it."""
+    return {path: (path.is_file() and path.read_bytes(), path.stat().st_mtime_ns) for path in folder.rglob("*")}
+
+
 def write_tokens(path, count=4000, seed=0):
     np.save(path, np.random.default_rng(seed).geometric(0.1, count).clip(max=256).astype(np.uint16))
     return path

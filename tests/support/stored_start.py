@@ -17,7 +17,6 @@ from torchtitan_mini.job.initial_weights import open_initial_weights, with_args_
 from torchtitan_mini.parallel.shards import own_shard
 
 RUN = {key: value for key, value in TINY.items() if key.startswith("training")} | {"training.global_batch_size": 8}
-EP2 = {"parallelism.expert_parallel_degree": 2}
 TRACED = {"compile.enable": True, "compile.backend": "aot_eager", "compile.components": '["model"]'}
 UNBALANCED = NO_BALANCING | {"model.moe.num_experts": 4}
 
