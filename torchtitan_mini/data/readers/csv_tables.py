@@ -20,8 +20,9 @@ from torchtitan_mini.data.readers.open_file import (
 from torchtitan_mini.utils.errors import UserError
 
 CSV_SEPARATORS = ",;\t"
-QUOTED_TSV_ROW = re.compile(r'(?:(?:"(?:[^"]++|"")*+"|[^"\t]*+)(?:\t|\n?\Z))++')
-ENDS_INSIDE_QUOTES = re.compile(r'(?:(?:"(?:[^"]++|"")*+"|(?!")[^\t]*+)\t)*+"(?:[^"]++|"")*+')
+# `|(?!)` matches nothing. Without it, Python before 3.11.5 keeps part of a possessive group's failed last repeat.
+QUOTED_TSV_ROW = re.compile(r'(?:(?:"(?:[^"]++|""|(?!))*+"|[^"\t]*+)(?:\t|\n?\Z)|(?!))++')
+ENDS_INSIDE_QUOTES = re.compile(r'(?:(?:"(?:[^"]++|""|(?!))*+"|(?!")[^\t]*+)\t|(?!))*+"(?:[^"]++|""|(?!))*+')
 MAX_LINES_IN_ROW = 1000
 
 

@@ -11,9 +11,9 @@ from typing import IO, Any
 
 BLOCK = 1 << 16
 # This pattern matches a string's characters up to an incomplete escape. It keeps the halves of a surrogate pair
-# together.
+# together. `|(?!)` matches nothing. Without it, Python before 3.11.5 keeps part of the failed last repeat.
 STRING_PART = re.compile(
-    r'(?:[^"\\]++|\\[^u]|\\u[dD][89abAB]..\\u....|\\u(?![dD][89abAB])....|\\u....(?=[^\\]|\\[^u]))*+'
+    r'(?:[^"\\]++|\\[^u]|\\u[dD][89abAB]..\\u....|\\u(?![dD][89abAB])....|\\u....(?=[^\\]|\\[^u])|(?!))*+'
 )
 LONGEST_ESCAPE = len(r"\ud83e\udda9")
 
