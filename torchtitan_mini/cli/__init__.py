@@ -1,11 +1,10 @@
 """This package is the `torchtitan-mini` program. Each command is a module with a `main(argv)`."""
 
-import atexit
-import gc
 import importlib
 import signal
 import sys
 
+from torchtitan_mini.utils.collector import reduce_full_collections
 from torchtitan_mini.utils.console import start_logging
 from torchtitan_mini.utils.errors import UserError
 from torchtitan_mini.utils.tables import aligned
@@ -38,7 +37,7 @@ def main() -> None:
             sys.exit(f"Error: there is no command {command!r}\n{usage}")
         print(usage)
         return
-    atexit.register(gc.freeze)  # This skips the slow garbage collections of torch's objects at exit.
+    reduce_full_collections()
     try:
         start_logging()
         # The import is late, so that no command waits for the libraries of another.

@@ -3,8 +3,6 @@
 A job with one rank and no restarts needs no launcher. This process is then that rank, so torch is imported once.
 """
 
-import atexit
-import gc
 import os
 import signal
 import sys
@@ -15,6 +13,7 @@ from torchtitan_mini.launch import worker
 from torchtitan_mini.launch.failures import ErrorReport
 from torchtitan_mini.launch.node import run_node
 from torchtitan_mini.launch.pins import pinned_config
+from torchtitan_mini.utils.collector import reduce_full_collections
 from torchtitan_mini.utils.console import start_logging
 
 
@@ -25,7 +24,7 @@ def main(caller: int) -> None:
     if os.environ["NGPU"] == "1" and not config.job.max_restarts:
         worker.run_as_process(lambda: worker.run_phase(config))
         return
-    atexit.register(gc.freeze)  # This skips the slow garbage collections of torch's objects at exit.
+    reduce_full_collections()
     try:
         start_logging()
         status = run_node(config)

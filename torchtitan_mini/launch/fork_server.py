@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import IO
 
 from torchtitan_mini.config.files import PACKAGE
+from torchtitan_mini.utils.collector import reduce_full_collections
 
 CHILD_MODULE = "torchtitan_mini.launch.child"
 # A rank would import the last two only once it needs them.
@@ -88,6 +89,7 @@ def _serve() -> tuple[dict[str, str], str]:
     answers = os.dup(sys.stdout.fileno())
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # A library may print as it is imported.
     sources = _source_times()
+    reduce_full_collections()
     for name in PRELOADED:
         importlib.import_module(name)
     gc.freeze()  # Each run's first full collection would otherwise visit and copy all imported objects.

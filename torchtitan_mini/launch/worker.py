@@ -1,7 +1,5 @@
 """This module is the program that torchrun starts for each rank. It reads the config from the environment."""
 
-import atexit
-import gc
 import os
 import signal
 import sys
@@ -24,6 +22,7 @@ from torchtitan_mini.runtime.inherited import (
     follows_a_phase,
     leads_the_job,
 )
+from torchtitan_mini.utils.collector import reduce_full_collections
 from torchtitan_mini.utils.console import shown_ranks, start_logging
 from torchtitan_mini.utils.errors import Problem, lost_contact
 
@@ -33,7 +32,7 @@ FLIGHT_RECORD_SECONDS = 5
 
 def run_as_process(run_one_phase: Callable[[], int]) -> None:
     """Make this process a rank: set up its log and its heartbeat, run all phases, and report any error."""
-    atexit.register(gc.freeze)  # This skips the slow garbage collections of torch's objects at exit.
+    reduce_full_collections()
     if "TORCHELASTIC_RUN_ID" in os.environ:
         launcher = int(os.environ.get(LAUNCHER_VARIABLE) or os.getppid())
         threading.Thread(target=_end_with, args=[launcher], daemon=True).start()
