@@ -1,6 +1,7 @@
 """Print the path of a Python that has the given requirement files' packages, making .venv/ if this one lacks them.
 
 With --rehearsal in place of files, that Python has a CUDA build of torch, and the environment is .venv-rehearsal/.
+With SKIP_COMPILEALL=1, the install compiles no bytecode, and leaves that to the first import of each module.
 """
 
 import fcntl
@@ -79,8 +80,9 @@ def install(files: list) -> None:
         subprocess.run([base, "-m", "venv", str(VENV)], stdout=sys.stderr, check=True)
     pip = [PYTHON, "-m", "pip", "install", "--no-compile"]
     subprocess.run([*pip, *pins(*files).values()], stdout=sys.stderr, check=True)
-    # pip would compile on one core. Like pip, this passes over files that are written for another Python.
-    subprocess.run([PYTHON, "-W", "ignore", "-m", "compileall", "-qq", "-j0", VENV / "lib"], stdout=sys.stderr)
+    if not os.environ.get("SKIP_COMPILEALL"):
+        # pip would compile on one core. Like pip, this passes over files that are written for another Python.
+        subprocess.run([PYTHON, "-W", "ignore", "-m", "compileall", "-qq", "-j0", VENV / "lib"], stdout=sys.stderr)
     for file in files:
         stamp(file).write_text(file.read_text())
     unfinished.unlink()
@@ -101,7 +103,7 @@ def main() -> None:
         sys.exit(f"Error: {VENV} is your own, and lacks packages. Run its pip with `install {wanted}`, or move it away")
     try:
         if not all(map(is_installed, files)):
-            with open(ROOT / ".venv.lock", "w") as lock:
+            with open(f"{VENV}.lock", "w") as lock:
                 fcntl.flock(lock, fcntl.LOCK_EX)
                 if not all(map(is_installed, files)):
                     install(files)
