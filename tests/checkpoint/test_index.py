@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from support.plain import REPLICATE2, TP2
 from support.runs import assert_same_tensors, curve, manifest, run, saving_run, step_folder, tensors
-from torch.distributed.checkpoint.metadata import MetadataIndex
+from torch.distributed.checkpoint.metadata import _MEM_FORMAT_ENCODING, MetadataIndex
 
 from torchtitan_mini.checkpoint import index, writing
 from torchtitan_mini.checkpoint.reading import _IndexUnpickler, open_checkpoint
@@ -94,6 +94,20 @@ def test_a_folded_index_grows_with_ranks_plus_tensors_and_both_readers_find_each
         rows, place = 1 if rank == 511 else 3, read.storage_data[MetadataIndex(f"layer {layer}", [3 * rank, 0])]
         assert (place.relative_path, place.offset, place.length) == (f"file {rank}", rows * layer, rows)
         assert read.state_dict_metadata[f"layer {layer}"].chunks[rank].sizes == (rows, 5)
+
+
+def test_an_index_may_name_an_enums_member_as_python_3_11_2_does_and_no_other_attribute():
+    def read(owner, name):
+        class Attribute:
+            def __reduce__(self):
+                return getattr, (owner, name)
+
+        return _IndexUnpickler(io.BytesIO(pickle.dumps(Attribute()))).load()
+
+    assert read(_MEM_FORMAT_ENCODING, "TORCH_CONTIGUOUS_FORMAT") is _MEM_FORMAT_ENCODING.TORCH_CONTIGUOUS_FORMAT
+    for owner, name in [(_MEM_FORMAT_ENCODING, "__class__"), (MetadataIndex, "__init__"), ("text", "upper")]:
+        with pytest.raises(pickle.UnpicklingError, match="getattr, which is not allowed"):
+            read(owner, name)
 
 
 def test_pieces_that_leave_a_gap_are_not_saved():

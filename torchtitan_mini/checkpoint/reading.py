@@ -7,6 +7,7 @@ import pickle
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from enum import EnumType
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -188,6 +189,13 @@ def open_checkpoint(path: str | Location) -> Checkpoint:
     return Checkpoint(path, read_manifest(path))
 
 
+def _enum_member(owner: Any, name: str) -> Any:
+    """Return an enum's member, and refuse any other attribute. Early versions of Python 3.11 pickle one as getattr."""
+    if not isinstance(owner, EnumType) or name not in owner.__members__:
+        raise pickle.UnpicklingError("names builtins.getattr, which is not allowed in a checkpoint and was not run")
+    return owner.__members__[name]
+
+
 class _IndexUnpickler(pickle.Unpickler):
     """This unpickler loads only the classes of an index. torch's own reader would run whatever the pickle names."""
 
@@ -204,6 +212,8 @@ class _IndexUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if module.startswith("pathlib") and name == "PosixPath":  # torchtitan's index records its folder.
             return PurePosixPath
+        if (module, name) == ("builtins", "getattr"):
+            return _enum_member
         if (module, name) in STAND_INS:
             return STAND_INS[module, name]
         if name not in self.ALLOWED.get(module, ()):
