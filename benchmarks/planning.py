@@ -48,6 +48,7 @@ PIPELINE = {"parallelism.pipeline_parallel_degree": 2}
 SCHEDULE = "parallelism.pipeline_parallel_schedule"
 COMPILED = {"compile.enable": True}
 SPARSE = {"model.moe.num_experts": 8, "model.moe.top_k": 2}
+EXPERT = {"parallelism.expert_parallel_degree": 2}
 HYBRID = {"model.name": "qwen3_5"}
 # With so few tokens, the peak is in the backward pass or the update.
 SHORT = {"training.seq_len": 32, "training.local_batch_size": 1}
