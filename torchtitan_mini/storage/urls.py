@@ -72,7 +72,7 @@ class RemotePath:
 
     @property
     def root(self) -> str:
-        """The root is the protocol with the bucket or the host."""
+        """Return the protocol with the bucket or the host."""
         return "/".join(self.text.split("/")[:3])
 
     @property

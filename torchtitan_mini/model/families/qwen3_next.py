@@ -57,7 +57,10 @@ def write_layers(args: ModelArgs) -> Keys:
 
 
 def row_groups(args: ModelArgs) -> dict[str, int]:
-    """Each head's query is followed by its gate. In Qwen3-Next, the linear layers' projections go by key head too."""
+    """Return the number of row groups in each of transformers' fused projections.
+
+    Each head's query is followed by its gate. In Qwen3-Next, the linear layers' projections go by key head too.
+    """
     key_heads = args.linear_attention.num_key_heads if args.linear_attention else 1
     return {"q_proj": args.n_heads, "in_proj_qkvz": key_heads, "in_proj_ba": key_heads}
 
