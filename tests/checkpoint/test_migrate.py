@@ -75,6 +75,7 @@ def test_every_stored_config_is_translated_once():
     late = {"name": "late", "model": {"rope_scaling": {"rope_type": "default"}, "norm_type": "rmsnorm"}}
     new = TABLE | {"model.converters": ["float8"], "phases": [late]}
     new = {key: value for key, value in flatten(Config()).items() if not key.startswith("model.")} | new
+    new |= {"model.init_std": None, "model.init_gain": None, "model.zero_init": []}
     new["phases"] = [late | {"start_step": None, "start_tokens": None}]
     new |= {"job.config_file": "run.toml", "model.a_key_that_is_refused_today": 1}
     assert upgraded == {

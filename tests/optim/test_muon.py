@@ -120,13 +120,13 @@ def test_matrices_go_in_bounded_batches_and_a_new_rate_compiles_nothing():
     assert len(rates) == 3 and graphs[0] > 2 and len(set(graphs)) == 1
 
 
-def changes_by_ours_and_torchs(dtype, nesterov):
+def changes_by_ours_and_torchs(dtype, nesterov, scaling):
     torch.manual_seed(0)
     module, theirs = nn.Linear(24, 40, bias=False), nn.Linear(24, 40, bias=False)
     theirs.load_state_dict(module.state_dict())
     start = theirs.weight.detach().clone()
-    options = {"momentum": 0.9, "nesterov": nesterov, "ns_steps": 6}
-    reference = torch.optim.Muon(theirs.parameters(), 0.02, 0.5, adjust_lr_fn="match_rms_adamw", **options)
+    options = {"momentum": 0.9, "nesterov": nesterov, "ns_steps": 6, "adjust_lr_fn": scaling}
+    reference = torch.optim.Muon(theirs.parameters(), 0.02, 0.5, **options)
     with mini.process_group() as device:
         model = mini.shard_module(nn.Sequential(module), mini.build_mesh(mini.Layout(), device), [module], dtype)
         config = mini.OptimizerConfig(name="Muon", lr=0.02, weight_decay=0.5, kwargs=options)
@@ -139,9 +139,11 @@ def changes_by_ours_and_torchs(dtype, nesterov):
         return module.weight.full_tensor().detach() - start, theirs.weight.detach() - start
 
 
-@pytest.mark.parametrize(("dtype", "nesterov"), [(torch.float32, True), (torch.bfloat16, False)])
-def test_one_matrix_agrees_with_torch(dtype, nesterov):
-    ours, theirs = on_ranks(1, changes_by_ours_and_torchs, dtype, nesterov)[0]
+@pytest.mark.parametrize(
+    ("dtype", "nesterov", "scaling"), [(torch.float32, True, "match_rms_adamw"), (torch.bfloat16, False, "original")]
+)
+def test_one_matrix_agrees_with_torch(dtype, nesterov, scaling):
+    ours, theirs = on_ranks(1, changes_by_ours_and_torchs, dtype, nesterov, scaling)[0]
     # torch always iterates in bfloat16, whose rounding alone moves the result by 2 or 3%.
     assert (ours - theirs).norm() < 0.04 * theirs.norm()
 

@@ -192,6 +192,8 @@ def compare_optimizer_paths():
         {"optimizer.implementation": "for-loop"} | compiled,
         {"optimizer.early_step_in_backward": True, "training.max_norm": 0} | FULL,
         {"optimizer.name": "torch.optim:SGD"},
+        # The first step scales weights and gradients that are all 0.
+        {"model.init_gain": 1, "model.zero_init": "residual,head"},
         {"optimizer.name": "Muon", "optimizer.param_groups": '[{pattern = "wqkv", lr = 0.02}]'},
     ]
     with builder() as build:

@@ -9,7 +9,7 @@ from typing import Any
 
 from torchtitan_mini.config.keys import all_keys, dotted_keys, flatten, nested_keys
 from torchtitan_mini.config.load import config_from, to_toml
-from torchtitan_mini.config.model import llama3_scaling
+from torchtitan_mini.config.model import INIT_KEYS, llama3_scaling
 from torchtitan_mini.config.schema import Config
 from torchtitan_mini.config.translation import ROPE_FACTOR, with_present_spellings
 from torchtitan_mini.data.legacy import upgraded_state
@@ -33,9 +33,11 @@ def upgrade(manifest: Table) -> Table:
 def _with_later_keys(config: Table) -> Table:
     """Add the keys that a saved config predates, with their defaults, so that a job which sets one counts as changed.
 
-    A new key's default has to do what earlier releases did. [model] is left alone, since `shape` describes the model.
+    A new key's default has to do what earlier releases did. The keys that describe the model are left to `shape`.
     """
-    defaults = {key: value for key, value in flatten(Config()).items() if not key.startswith("model.")}
+    defaults = {
+        key: value for key, value in flatten(Config()).items() if key in INIT_KEYS or not key.startswith("model.")
+    }
     config = defaults | config
     for key in defaults:
         table_class = all_keys()[key].table_class

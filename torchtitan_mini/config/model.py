@@ -134,6 +134,10 @@ class MoEConfig(Section):
     """How far each expert's bias moves towards an even load after each update. Unset: 0, or 0.001 for deepseek_v3."""
 
 
+# These keys act only on weights that are drawn at random.
+INIT_KEYS = ("model.init_std", "model.init_gain", "model.zero_init")
+
+
 class ModelConfig(Section):
     """The [model] table names a family and a size. Its other keys override single properties of that model."""
 
@@ -173,8 +177,7 @@ class ModelConfig(Section):
     init_std: PositiveFloat | None = None
     """The standard deviation of the random initial weights. Unset: 0.02."""
     init_gain: PositiveFloat | None = None
-    """Draw each projection and the head with a standard deviation of this gain over the square root of its fan-in.
-    init_std is then for the embedding alone."""
+    """Use this gain over the square root of the fan-in in place of init_std, for all matrices but the embedding."""
     zero_init: list[Literal["residual", "head"]] = []
     """The weights that start at 0: the projections into the residual stream, the output head, or both."""
     norm_eps: PositiveFloat | None = None

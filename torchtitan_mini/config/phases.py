@@ -2,6 +2,7 @@
 
 from pydantic import ConfigDict
 
+from torchtitan_mini.config.model import INIT_KEYS
 from torchtitan_mini.config.section import PositiveCount, Section, Text, TokensOrZero
 
 MAX_PHASES = 256
@@ -18,11 +19,7 @@ FIXED_KEYS = {
         "checkpoint.folder",
     ): "applies to the whole run",
     ("job.max_restarts",): "applies to the whole job, since one launcher runs all phases",
-    (
-        "model.init_std",
-        "model.init_gain",
-        "model.zero_init",
-    ): "applies to the initial weights, and a phase continues from the previous one",
+    INIT_KEYS: "applies to the initial weights, and a phase continues from the previous one",
     ("checkpoint.initial_load_path", "checkpoint.initial_load_model_only", "checkpoint.load_step"): (
         "says where the run starts, and a phase continues from the previous one"
     ),

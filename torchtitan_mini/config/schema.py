@@ -113,7 +113,7 @@ class OptimizerConfig(Section):
     lr_scaling: Literal["linear", "sqrt"] = "linear"
     """Scale the learning rates by global_batch_size / base_batch_size (linear), or by its square root (sqrt)."""
     kwargs: dict[str, Any] = {}
-    """Keyword arguments for an optimizer factory. Muon takes momentum, nesterov and ns_steps."""
+    """Keyword arguments for an optimizer factory. Muon takes momentum, nesterov, ns_steps and adjust_lr_fn."""
     param_groups: Annotated[list[ParamGroup], Field(max_length=4096)] = []
     """Tables with the keys pattern or role, lr or lr_factor, weight_decay, beta1 and beta2. A parameter belongs to the
     first group that matches it."""

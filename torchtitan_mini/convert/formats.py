@@ -37,6 +37,9 @@ class OwnWeights(Weights):
         saved = checkpoint.manifest.config
         context_length = max(saved.get("model.context_length") or 0, saved["training.seq_len"])
         self.model_keys = checkpoint.args.as_keys() | {"context_length": context_length}
+        if saved["model.init_gain"]:
+            # The stored init_std is then the embedding's alone, and far too large for the routers that upcycling draws.
+            self.model_keys["init_gain"] = saved["model.init_gain"]
         self.settings = saved
         self.family = family_of(saved["model.name"])
         self.class_name = checkpoint.manifest.class_name

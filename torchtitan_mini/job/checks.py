@@ -17,6 +17,7 @@ from torchtitan_mini.config.parallelism import ZERO_BUBBLE_SCHEDULES
 from torchtitan_mini.config.schema import CompileConfig, Config, OptimizerConfig
 from torchtitan_mini.job.callbacks import callback_problems
 from torchtitan_mini.job.feature_checks import card_problems, float8_shape_problems, setting_problems
+from torchtitan_mini.job.init_scheme import init_scheme_problems
 from torchtitan_mini.job.objective import objective_problems
 from torchtitan_mini.job.spec import RunSpec
 from torchtitan_mini.job.teacher import define_teacher
@@ -60,6 +61,8 @@ def check_phase(
     spec = _with_teacher(spec, collect_problems(problems, define_teacher, config.objective), problems)
     if model:
         problems += _optimizer_problems(config.optimizer, model)
+        if not config.checkpoint.initial_load_path:
+            problems += init_scheme_problems(model)
         problems += objective_problems(config, model)
         forward = examine_forward(model, config.training.seq_len)
         problems += _own_forward_problems(config, model, forward, is_resumed)

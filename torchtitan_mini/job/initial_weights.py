@@ -112,7 +112,7 @@ def _other_keys(weights: Weights, config: Config) -> Iterator[str]:
             differences = model_args(ModelConfig(**nested_keys(weights.model_keys)), 0).differences(args)
             written |= differences
     for key, (stored, wanted) in differences.items():
-        if key.startswith((*ROPE_KEYS, "context_length", *TRAINING_KEYS)):
+        if key.startswith((*ROPE_KEYS, "context_length", "init_gain", *TRAINING_KEYS)):
             continue
         subject = f"model.{key}: is" if key in written else f"model.flavor: {model.flavor} has {key}"
         advice = ". A vocabulary can only grow" if key == "vocab_size" and wanted < stored else ""
@@ -217,8 +217,9 @@ def initial_notes(
     yield from _rope_notes(weights.model_keys, args)
     if args.moe and is_dense(weights):
         yield from _upcycling_notes(args.moe)
-    elif args.init_std != weights.model_keys.get("init_std", ModelArgs.init_std):
-        yield f"No effect while {KEY} gives the initial weights: model.init_std"
+    idle = list(_idle_init_keys(weights, model))
+    if idle:
+        yield f"No effect while {KEY} gives the initial weights: {', '.join(idle)}"
     unknown = [key for key in ("n_heads", "rope_theta", "norm_eps") if key not in weights.model_keys]
     if unknown:
         taken = ", ".join(f"model.{key} {getattr(args, key)}" for key in unknown)
@@ -242,6 +243,18 @@ def initial_notes(
         )
     if tokenizer and not own and config.tokenizer_path is None:
         yield "Those weights come with no tokenizer. Their vocabulary is that of bytes, so text is read as bytes"
+
+
+def _idle_init_keys(weights: Weights, model: ModelDefinition) -> Iterator[str]:
+    """Yield the keys for random weights that the config sets in vain. Only upcycling draws some, such as routers."""
+    stored = weights.model_keys
+    draws = model.args.moe and is_dense(weights)
+    if model.args.init_std != stored.get("init_std", ModelArgs.init_std) and (model.init.gain or not draws):
+        yield "model.init_std"
+    if model.init.gain != stored.get("init_gain") and not draws:
+        yield "model.init_gain"
+    if model.init.zero:
+        yield "model.zero_init"
 
 
 def _upcycling_notes(moe: MoEArgs) -> Iterator[str]:

@@ -34,8 +34,6 @@ class ParameterRule:
 
     In a stack, the second dimension counts the parts.
     """
-    projection: Literal["input", "residual", "head"] | None = None
-    """`model.init_gain` and `model.zero_init` replace a projection's `std`. A residual one writes to the stream."""
 
     def __post_init__(self) -> None:
         if self.role not in (None, *get_args(Role)):
@@ -54,9 +52,9 @@ class ParameterRule:
 
 
 # These three rules take their deviation from `model.init_std`.
-MATRIX = ParameterRule("matrix", std=INIT_STD, projection="input")
+MATRIX = ParameterRule("matrix", std=INIT_STD)
 EMBEDDING = ParameterRule("embedding", std=INIT_STD)
-HEAD = ParameterRule("head", std=INIT_STD, projection="head")
+HEAD = ParameterRule("head", std=INIT_STD)
 BIAS = ParameterRule("bias")
 _BIAS = {"bias": BIAS}
 _NORM = {"weight": ParameterRule("norm", mean=1)}

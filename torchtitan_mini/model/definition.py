@@ -1,6 +1,7 @@
 """This module says which model a run trains, and derives all that can be known about it without allocating it."""
 
 import copy
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -74,13 +75,38 @@ class ModelDefinition:
 
     @cached_property
     def rules(self) -> dict[str, ParameterRule]:
+        """Return the rule of each parameter and buffer, with `model.init_gain` and `model.zero_init` applied."""
+        rules = dict(self._declared_rules)
+        if self.init.is_set:
+            for name, kind in self.projections.items():
+                rules[name] = self.init.apply(rules[name], kind, self.shapes[name][-1], self.args.init_std)
+        return rules
+
+    @cached_property
+    def projections(self) -> dict[str, str]:
+        """Return the matrices whose deviation follows `model.init_std`, each as an "input", "residual" or "head"."""
+        rules = {name: rule for name, rule in self._declared_rules.items() if rule.role in (*MULTIPLIED, "head")}
+        if self.class_name:
+            # A user's rule holds just a number. Only a second model shows whether that was computed from init_std.
+            doubled = replace(self, args=replace(self.args, init_std=2 * self.args.init_std))._declared_rules
+            rules = {name: rule for name, rule in rules.items() if rule.std != doubled[name].std}
+        kinds = {}
+        for name, rule in rules.items():
+            if rule.role == "head":
+                kinds[name] = "head"
+            else:
+                kinds[name] = "residual" if math.isclose(rule.std, self.args.residual_std) else "input"
+        return kinds
+
+    @cached_property
+    def _declared_rules(self) -> dict[str, ParameterRule]:
         meta = self.meta
         with prefixed("model.name: "):
             rules = parameter_rules(meta, self.args.init_std)
         head = rules.get(HEAD)
         if head and head.role == "embedding":  # A user's rule may count the head as one, which has the same FLOPs.
             rules[HEAD] = replace(head, role="head")
-        return {name: self.init.apply(rule, self.shapes[name], self.args.n_layers) for name, rule in rules.items()}
+        return rules
 
     @cached_property
     def tensor_plan(self) -> dict[str, str | int]:

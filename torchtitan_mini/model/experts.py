@@ -56,8 +56,8 @@ class Experts(nn.Module):
         self.top_k = moe.top_k
         self.hidden_act = args.hidden_act
         active = moe.top_k / moe.num_experts
-        input_rule = ParameterRule("stack", std=args.init_std, active=active, projection="input")
-        output_rule = ParameterRule("stack", std=args.residual_std, active=active, projection="residual")
+        input_rule = ParameterRule("stack", std=args.init_std, active=active)
+        output_rule = ParameterRule("stack", std=args.residual_std, active=active)
         self.w13 = StackedLinear((moe.num_experts, 2, moe.hidden_dim, args.dim), input_rule, parts=("w1", "w3"))
         self.w2 = StackedLinear((moe.num_experts, args.dim, moe.hidden_dim), output_rule)
 

@@ -25,14 +25,18 @@ class InitScheme:
     gain: float | None = None
     zero: tuple[str, ...] = ()
 
-    def apply(self, rule: ParameterRule, shape: Sequence[int], n_layers: int) -> ParameterRule:
-        """Return the rule with the deviation that this scheme gives to a tensor of that shape."""
-        if rule.projection in self.zero:
+    @property
+    def is_set(self) -> bool:
+        return bool(self.gain or self.zero)
+
+    def apply(self, rule: ParameterRule, kind: str, fan_in: int, init_std: float) -> ParameterRule:
+        """Return a projection's rule under this scheme. `kind` is its entry in `ModelDefinition.projections`."""
+        if kind in self.zero:
             return replace(rule, std=0.0)
-        if rule.projection is None or self.gain is None:
+        if self.gain is None:
             return rule
-        std = self.gain / math.sqrt(shape[-1])
-        return replace(rule, std=std / math.sqrt(2 * n_layers) if rule.projection == "residual" else std)
+        # Only init_std is replaced, so a residual projection still shrinks with the depth.
+        return replace(rule, std=rule.std / init_std * self.gain / math.sqrt(fan_in))
 
 
 def whole(parameter: Tensor) -> Shard:

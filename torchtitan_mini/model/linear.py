@@ -40,6 +40,5 @@ def residual_linear(in_features: int, args: ModelArgs, bias: bool = False) -> nn
     """Build a projection into the residual stream, whose initial weights shrink with the model's depth."""
     layer = nn.Linear(in_features, args.dim, bias)
     # The rule is set on the layer itself, so that any rule that a subclass of its parent declares overrides it.
-    weight_rule = ParameterRule("matrix", std=args.residual_std, projection="residual")
-    vars(layer)["parameter_rules"] = {"weight": weight_rule, "bias": BIAS}
+    vars(layer)["parameter_rules"] = {"weight": ParameterRule("matrix", std=args.residual_std), "bias": BIAS}
     return layer

@@ -29,7 +29,7 @@ class Router(nn.Module):
         # The bias exists even while it stays 0, so that a resume can turn this kind of balancing on or off.
         self.expert_bias = nn.Buffer(torch.empty(args.moe.num_experts))
         self.parameter_rules = {
-            "weight": ParameterRule("router", std=args.init_std, projection="input"),
+            "weight": ParameterRule("router", std=args.init_std),
             "expert_bias": ParameterRule("bias"),
         }
 

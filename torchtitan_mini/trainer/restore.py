@@ -10,11 +10,13 @@ from torchtitan_mini.checkpoint import folder as folders
 from torchtitan_mini.checkpoint.manifest import CorruptCheckpointError
 from torchtitan_mini.checkpoint.reading import Checkpoint
 from torchtitan_mini.checkpoint.tensors import TrainingState, load_weights
+from torchtitan_mini.config.model import INIT_KEYS
 from torchtitan_mini.config.schema import Config
 from torchtitan_mini.convert.warm_start import WarmStart
 from torchtitan_mini.convert.weights import Weights
 from torchtitan_mini.job import resume
 from torchtitan_mini.job.branch import trunk_reference
+from torchtitan_mini.job.init_scheme import init_scheme_notes
 from torchtitan_mini.job.initial_weights import initial_notes
 from torchtitan_mini.job.plan import PhaseRun
 from torchtitan_mini.job.rewarm import rewarm_for
@@ -78,6 +80,9 @@ def load(job: PhaseRun, state: TrainingState, hosts: HostGroup) -> RestoredState
         start = RestoredState(run_id=hosts.run_on_rank0(lambda: uuid.uuid4().hex))
         if job.initial:
             _load_initial(job, job.initial, state, hosts)
+        else:
+            for note in init_scheme_notes(job.spec.model):
+                log.warning(note)
     if job.spec.config.checkpoint.enable:
         hosts.run_on_rank0(folders.store_at(job.spec.config.checkpoint_folder).clear_partial)
     return start
@@ -194,6 +199,9 @@ def _log_changes(job: PhaseRun, checkpoint: Checkpoint) -> None:
         del changed["compile.enable"]  # On this device, the unset key means the same as the written one.
     for key, (saved, present) in changed.items():
         log.info(f"Changed since the checkpoint: {key} from {saved!r} to {present!r}")
+    idle = [key for key, (_, present) in changed.items() if key in INIT_KEYS and present]
+    if idle:
+        log.warning(f"No effect while the weights come from a checkpoint: {', '.join(idle)}")
     rope = [f"model.{key}" for key in checkpoint.args.differences(spec.args)]
     if rope and not job.phase.is_starting:
         log.warning(f"RoPE's settings differ from those that the weights were trained with: {', '.join(rope)}")
