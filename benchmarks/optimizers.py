@@ -1,4 +1,4 @@
-"""Measure the figures of docs/reference/optimizers.md: python benchmarks/optimizers.py {update,memory,muon}"""
+"""Measure the optimizers' time, memory and losses: python benchmarks/optimizers.py {update,memory,muon}"""
 
 import argparse
 import statistics

@@ -13,7 +13,7 @@ from torchtitan_mini.job.init_scheme import init_scheme_notes, init_scheme_probl
 
 GAIN = {"model.init_gain": 0.5, "model.init_std": 3}
 ZERO = {"model.zero_init": "residual,head"}
-DEBUG = {"model.flavor": "debugmodel", "model.vocab_size": 64, "model.dim": 64, "model.tie_embeddings": False}
+DEBUG = {"model.flavor": "debugmodel", "model.vocab_size": 64, "model.dim": 128, "model.tie_embeddings": False}
 OWN = {"model.name": f"{__name__}:Model"}
 RESIDUAL = r"\.(wo|w2|down)\.weight"
 

@@ -35,9 +35,9 @@ RECIPE = {
     "lr_scheduler.warmup_steps": 0,
     "lr_scheduler.decay_ratio": 0,
 }
-SPARSE = {"model.moe.num_experts": 4, "model.moe.top_k": 2, "model.moe.hidden_dim": 40, "model.moe.aux_loss_coeff": 0}
+SPARSE = {"model.moe.num_experts": 4, "model.moe.top_k": 2, "model.moe.aux_loss_coeff": 0}
 EP2 = {"parallelism.expert_parallel_degree": 2}
-STEPS = 6
+STEPS = 5
 
 
 class PlainRecipe:
@@ -111,21 +111,20 @@ def errors_by_step(layouts):
     return errors
 
 
-LAYOUTS = [{}, REPLICATE2, TP2, CP2, PP2, SPARSE | EP2]
+# On four ranks, FSDP takes those that these degrees leave.
+LAYOUTS = [REPLICATE2, TP2, PP2 | CP2, SPARSE | EP2]
 
 
 @pytest.mark.slow
 def test_every_layout_has_the_gradients_and_updates_of_torchs_optimizers():
     for layout, errors in zip(LAYOUTS, on_ranks(4, errors_by_step, LAYOUTS)[0], strict=True):
-        assert torch.tensor(errors).max() < 1e-3, (layout, errors)
+        assert torch.tensor(errors).max() < 2e-4, (layout, errors)
 
 
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
-    settings = (
-        saving_run(tmp_path_factory.mktemp("recipe")) | RECIPE | {"metrics.log_freq": 1, "checkpoint.interval": 1}
-    )
-    settings |= {"training.steps": 4, "lr_scheduler.total_steps": 4}
+    settings = saving_run(tmp_path_factory.mktemp("recipe")) | RECIPE | {"metrics.log_freq": 1}
+    settings |= {"training.steps": 4, "checkpoint.interval": 1, "lr_scheduler.total_steps": 4}
     run(settings)
     return settings
 
@@ -164,5 +163,5 @@ def test_initial_weights_leave_the_keys_idle_but_for_what_upcycling_draws(traine
     upcycled, idle = start(SPARSE)
     assert upcycled.rules["layers.0.feed_forward.router.weight"].std == pytest.approx(32**-0.5)
     assert idle == []
-    with pytest.raises(UserError, match="model.zero_init: model.tie_embeddings"):
+    with pytest.raises(UserError, match="tie_embeddings makes the head"):
         check(tiny_run | {"model.zero_init": "head", "model.tie_embeddings": True})
