@@ -11,6 +11,7 @@ from torchtitan_mini.experiments.fit import read_ladder
 from torchtitan_mini.experiments.loss_table import read_loss_table
 from torchtitan_mini.experiments.scaling_law import Point, fit_law
 from torchtitan_mini.metrics.run_folder import RunFolder
+from torchtitan_mini.utils.amounts import format_amount
 from torchtitan_mini.utils.errors import UserError
 
 RUNS = [(size, ratio * size) for size in (20_000_000, 60_000_000, 200_000_000, 600_000_000) for ratio in (5, 20, 80)]
@@ -89,6 +90,10 @@ def test_of_runs_only_the_finished_and_best_tuned_are_fitted(tmp_path):
     ladder = read_ladder([tmp_path])
     assert (7e8, RUNS[-1][1], true_loss(*RUNS[-1])) in ladder.points
     assert "fit each mix by itself" in ladder.notes[-2] and "700M, of which 500M" in ladder.notes[-1]
+    # Twice the width has eight times the blocks' parameters, and twice the embedding's.
+    assert ladder.non_embedding_parameters(8 * 5e8 + 2 * 2e8) == 8 * 5e8
+    size = command_json("fit", tmp_path, "--budget", "1e22")["budget"]["non_embedding_parameters"]
+    assert f"--size {format_amount(size)} --tokens" in command("fit", tmp_path, "--budget", "1e22")
 
 
 def test_a_mistyped_table_is_named(tmp_path):

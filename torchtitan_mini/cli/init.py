@@ -4,7 +4,14 @@ import argparse
 import os
 from contextlib import suppress
 
-from torchtitan_mini.cli.arguments import add_data_arguments, errors_use_flag_names, not_empty, positive, source_of
+from torchtitan_mini.cli.arguments import (
+    add_data_arguments,
+    add_eos_argument,
+    errors_use_flag_names,
+    not_empty,
+    positive,
+    source_of,
+)
 from torchtitan_mini.cli.plan import Amount, add_hardware_arguments, check_hardware_arguments
 from torchtitan_mini.config.schema import Source
 from torchtitan_mini.config.section import MAX_COUNT
@@ -46,6 +53,7 @@ def main(argv: list[str]) -> None:
         start=arguments.start,
         lengths=arguments.tokens,
         tokenizer=arguments.tokenizer,
+        eos_id=arguments.eos_id,
         seq_len=arguments.seq_len,
         family=arguments.family,
         optimizer=arguments.optimizer,
@@ -97,6 +105,7 @@ def _parser() -> argparse.ArgumentParser:
         metavar="T",
         help="a tokenizer's file, folder or hub name, or bytes (default: the model's or the data's, else a new one)",
     )
+    add_eos_argument(parser)
     parser.add_argument("--seq-len", type=positive, metavar="N", help="the tokens in a sequence (default: by size)")
     parser.add_argument("--family", type=not_empty, metavar="NAME", help=f"the architecture (default: {rules.FAMILY})")
     parser.add_argument(
@@ -115,6 +124,8 @@ def _check(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> No
         parser.error("--gpu-hours chooses the tokens. Leave --tokens out, or give --size in place of the budget")
     if arguments.start and arguments.family:
         parser.error("--from brings its own family. Leave --family out")
+    if arguments.eos_id is not None and not (arguments.tokenizer or arguments.start):
+        parser.error("--eos-id is one of a tokenizer's ids. Name that with --tokenizer")
     if max(len(arguments.size), 1) * max(len(arguments.tokens), 1) > MAX_FILES:
         parser.error(f"--size and --tokens may give at most {MAX_FILES} runs")
     if (arguments.seq_len or 0) > MAX_SEQ_LEN:

@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -68,6 +69,8 @@ def train_sentencepiece(sample: list[str], vocab_size: int, is_exact: bool = Tru
     from sentencepiece import SentencePieceTrainer
 
     model = io.BytesIO()
+    # The model stores each option that is passed, so passing a default would change its fingerprint.
+    limit: dict[str, Any] = {} if is_exact else {"hard_vocab_limit": False}
     rules = [[" ".join(f"{ord(char):X}" for char in side) for side in rule] for rule in ESCAPES.items()]
     with tempfile.TemporaryDirectory() as scratch:
         escape = Path(scratch, "escape.tsv")
@@ -87,8 +90,7 @@ def train_sentencepiece(sample: list[str], vocab_size: int, is_exact: bool = Tru
                 normalization_rule_tsv=str(escape),
                 denormalization_rule_tsv=str(unescape),
                 minloglevel=2,
-                # The model stores each option that is passed, and its fingerprint with it.
-                **({} if is_exact else {"hard_vocab_limit": False}),
+                **limit,
             )
         except RuntimeError as error:
             raise UserError(f"--vocab-size: does not suit this text. {str(error).rpartition('] ')[2]}") from None

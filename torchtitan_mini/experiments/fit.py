@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from scipy.optimize import brentq
+
 from torchtitan_mini.experiments.comparability import choose_metric, is_higher_better, other_training_data
 from torchtitan_mini.experiments.loss_table import read_loss_table
 from torchtitan_mini.experiments.runs import Run, find_runs, group_by_settings
@@ -42,6 +44,18 @@ class Ladder:
     flops_factor: float
     """`flops_factor` is the number of FLOPs that a run takes for each parameter and token."""
     notes: list[str]
+    largest: tuple[float, float] | None = None
+    """`largest` has the largest model's parameters in and outside the embedding and the head, if the runs tell."""
+
+    def non_embedding_parameters(self, parameters: float) -> int | None:
+        """Return how many of a model's parameters lie outside the embedding and the head, with the runs' vocabulary.
+
+        Those two grow with the width, which grows as the cube root of the rest.
+        """
+        if not self.largest:
+            return None
+        ends, rest = self.largest
+        return round(brentq(lambda size: size + ends * (size / rest) ** (1 / 3) - parameters, 0, parameters))
 
     @property
     def has_one_ratio(self) -> bool:
@@ -123,11 +137,14 @@ def _ladder_of_runs(runs: Sequence[Run], asked: str | None) -> Ladder:
         notes.append("Where runs of one size and length differ in other settings, only the best setting is fitted.")
 
     factor = USUAL_FLOPS_FACTOR
+    parts = None
     if fitted:
         largest = max((run.summary for run in fitted), key=lambda summary: summary["flops"])
         factor = largest["flops"] / (largest["parameters"] * largest["tokens"])
+        rest = largest.get("non_embedding_parameters")
+        parts = (largest["parameters"] - rest, rest) if rest else None
         notes += _ladder_notes(fitted)
-    return Ladder([_point(run, metric) for run in fitted], metric, factor, notes)
+    return Ladder([_point(run, metric) for run in fitted], metric, factor, notes, parts)
 
 
 def _point(run: Run, metric: str) -> Point:
@@ -188,6 +205,7 @@ def _best_for_budget(ladder: Ladder, law: ScalingLaw, flops: float) -> Report:
         "flops": flops,
         "flops_per_parameter_and_token": ladder.flops_factor,
         **_prediction(ladder, law, best["parameters"].value, best["tokens"].value),
+        "non_embedding_parameters": ladder.non_embedding_parameters(best["parameters"].value),
         "parameters_low": round(best["parameters"].low),
         "parameters_high": round(best["parameters"].high),
     }

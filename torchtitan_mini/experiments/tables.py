@@ -100,6 +100,9 @@ def fit_as_text(report: dict[str, Any]) -> str:
         factor = f"{best['flops_per_parameter_and_token']:.2g} for each parameter and token"
         title = f"The best run for {best['flops']:.3g} FLOPs, at {factor}:"
         parts.append(f"{title}\n{_prediction_table([best])}\nThe 90% interval of its parameters is {sizes}.")
+        if best["non_embedding_parameters"]:
+            flags = f"--size {format_amount(best['non_embedding_parameters'])} --tokens {format_amount(best['tokens'])}"
+            parts.append(f"For `init`, whose size leaves out the embedding and the head:\n{flags}")
     return _paragraphs(*parts, "\n".join(report["notes"]))
 
 

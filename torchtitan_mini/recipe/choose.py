@@ -52,6 +52,7 @@ class Request:
     lengths: tuple[int, ...] = ()
     """`lengths` has the values of --tokens. Each size is trained for each of them."""
     tokenizer: str | None = None
+    eos_id: int | None = None
     seq_len: int | None = None
     family: str | None = None
     optimizer: str | None = None
@@ -120,7 +121,7 @@ def _check(request: Request, machine: Machine) -> None:
 def _from_scratch(request: Request, sample: Survey, machine: Machine) -> list[Recipe]:
     """Return the recipes for new models, without their batches and layouts."""
     family = request.family or rules.FAMILY
-    known = existing_vocabulary(request.tokenizer, sample, None)
+    known = existing_vocabulary(request.tokenizer, request.eos_id, sample, None)
 
     @cache
     def model_of(size: int, rows: int) -> ModelDefinition:
@@ -167,13 +168,13 @@ def _continuing(request: Request, sample: Survey) -> list[Recipe]:
             raise UserError(f"{weights.name} is a model of your own class. Copy the config that trained it instead")
         if "n_heads" not in weights.model_keys:
             raise UserError(f"{weights.name} does not record its shape. Set checkpoint.initial_load_path in a preset")
-    vocabulary = existing_vocabulary(request.tokenizer, sample, weights)
+    vocabulary = existing_vocabulary(request.tokenizer, request.eos_id, sample, weights)
     assert vocabulary
     keys = {"name": weights.family.name} | weights.model_keys | {"vocab_size": vocabulary.rows}
     model = define(keys, vocabulary.rows)
     with prefixed("--data: "):
         length = sample.tokenized(vocabulary.tokenizer)
-    context = keys.get("context_length") or CHAT_SEQ_LEN
+    context = weights.model_keys.get("context_length") or CHAT_SEQ_LEN
     usual = min(rules.seq_len(active_size(model), max(request.lengths, default=length.tokens)), context)
     seq_len = request.seq_len or _fitting_seq_len(usual, length, min(context, CHAT_SEQ_LEN))
     data = Data(request.source, vocabulary, seq_len, sample.is_chat, length.tokens)
@@ -212,7 +213,8 @@ def _split(data: Data, sample: Survey, length: TokenCount, run_tokens: float) ->
     scored = seq_len * math.ceil(max(rules.validation_tokens(run_tokens), least) / seq_len)
     if _held_out_share(data.source, sample) * tokens >= least:
         return replace(data, training_tokens=tokens, validation_tokens=scored)
-    holdout = rounded(max(min(scored / tokens, USUAL_HOLDOUT), least / tokens))
+    # The share does not depend on the run's length, so that no run on this data trains on another's holdout.
+    holdout = rounded(max(min(rules.validation_tokens(tokens) / tokens, USUAL_HOLDOUT), least / tokens))
     if holdout > MAX_HOLDOUT:
         return replace(data, training_tokens=tokens)
     scored = min(scored, seq_len * math.ceil(holdout * tokens / seq_len))

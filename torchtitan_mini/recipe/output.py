@@ -15,6 +15,7 @@ from torchtitan_mini.recipe.recipe import Recipe, rounded
 from torchtitan_mini.recipe.settings import document_of
 from torchtitan_mini.runtime import device as devices
 from torchtitan_mini.utils.amounts import format_amount
+from torchtitan_mini.utils.divisors import divisors
 
 # Up to this many epochs are about as good as new text (Muennighoff et al., "Scaling Data-Constrained Language Models").
 HARMLESS_EPOCHS = 4
@@ -94,19 +95,19 @@ def _data_line(recipe: Recipe) -> str:
 
 def _next_lines(request: Request, machine: Machine) -> Iterator[str]:
     files = [_argument(file) for file in request.files]
-    if request.is_ladder:
-        words = ["sweep", *files, "--out", _argument(request.out / "runs")]
-    else:
-        words = ["train", "--job.config_file", *files]
-    per_node = min(machine.gpus, machine.cluster.gpus_per_node) if machine.card.is_gpu else machine.gpus
-    variables = [] if machine.gpus == (devices.gpu_count() or 1) else [f"NGPU={per_node}"]
+    per_node = divisors(machine.gpus, machine.cluster.gpus_per_node)[-1] if machine.card.is_gpu else machine.gpus
     nodes = machine.gpus // per_node
+    commands = [["train", "--job.config_file", file] for file in files]
     if nodes > 1:
-        variables.append(f"NNODES={nodes}")
-        yield "Next, run this on each node, as docs/reference/launching.md describes:"
+        variables = f"NGPU={per_node} NNODES={nodes} "
+        yield "Next, run this on each node, with its NODE_RANK (from 0) and the first node's name in MASTER_ADDR:"
     else:
+        variables = "" if machine.gpus == (devices.gpu_count() or 1) else f"NGPU={per_node} "
         yield "Next:"
-    yield "  " + " ".join([*variables, "torchtitan-mini", shlex.join(words)])
+    if request.is_ladder and nodes == 1:  # A sweep's runs have one node each.
+        commands = [["sweep", *files, "--out", _argument(request.out / "runs")]]
+    for words in commands:
+        yield f"  {variables}torchtitan-mini {shlex.join(words)}"
 
 
 def _argument(path: Path) -> str:

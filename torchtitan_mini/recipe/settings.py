@@ -216,7 +216,7 @@ def _add_layout(document: Document, recipe: Recipe) -> None:
 
 def validation_count(recipe: Recipe) -> int:
     """Return how many times the run validates at most."""
-    cost = max(recipe.data.validation_tokens * FORWARD_SHARE, 1)
+    cost = max(recipe.data.validation_tokens, 1) * FORWARD_SHARE
     return min(max(int(VALIDATION_SHARE * recipe.tokens / cost), 1), MAX_VALIDATIONS)
 
 

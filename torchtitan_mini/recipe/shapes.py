@@ -43,7 +43,7 @@ def shape_keys(family: str, size: int) -> Keys:
     def usual_size(width: int) -> float:
         return _count(family, width, round(rules.shape(width).n_layers), _usual_hidden(family, width))
 
-    nearest = bisect_left(WIDTHS, size, key=usual_size)
+    nearest = bisect_left(WIDTHS, float(size), key=usual_size)
     widths = WIDTHS[max(nearest - 1, 0) : nearest + 1]
     best = min(candidate for width in widths for candidate in _candidates(family, width, size))
     return _keys(family, best.width, best.layers, best.hidden)

@@ -111,12 +111,14 @@ def survey(source: Source) -> Survey:
     found.rows = [row for row in found.rows if characters_in(row)]
     if not any(row.strip() if isinstance(row, str) else True for row in found.rows):
         raise UserError(f"{found.name} is empty")
+    if len({isinstance(row, Ids) for row in found.rows}) > 1:
+        raise UserError(f"{found.name} holds both text and input_ids. Choose one kind with a glob")
     random.Random(0).shuffle(found.rows)
     return found
 
 
 def _read_files(found: Survey, files: DataFiles, source: Source) -> None:
-    order = [(path, size) for path, size in zip(files.paths, files.sizes, strict=True)]
+    order = list(zip(files.paths, files.sizes, strict=True))
     random.Random(0).shuffle(order)
     order = order[: MAX_TOKEN_FILES if files.are_tokens else MAX_FILES]
     limit = READ_LIMIT // min(len(order), MIN_FILES)

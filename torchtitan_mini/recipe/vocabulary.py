@@ -40,13 +40,16 @@ class Vocabulary:
     """A newly trained tokenizer has this content, which has yet to be written to `path`."""
 
 
-def existing_vocabulary(name: str | None, data: Survey, weights: Weights | None) -> Vocabulary | None:
+def existing_vocabulary(
+    name: str | None, eos_id: int | None, data: Survey, weights: Weights | None
+) -> Vocabulary | None:
     """Return the vocabulary that the flags or the data decide, or None if a tokenizer has to be trained."""
     if weights:
-        vocabulary = _of_weights(name, data, weights)
+        vocabulary = _of_weights(name, eos_id, data, weights)
     elif name:
-        tokenizer = load_tokenizer(name)
-        vocabulary = Vocabulary(_padded(tokenizer.vocab_size), "This is the tokenizer that you named.", name, tokenizer)
+        tokenizer = load_tokenizer(name, eos_id)
+        reason = "This is the tokenizer that you named."
+        vocabulary = Vocabulary(_padded(tokenizer.vocab_size), reason, name, tokenizer, eos_id)
     elif data.holds_ids:
         vocabulary = _of_ids(data)
     elif isinstance(data.rows[0], Conversation):
@@ -83,17 +86,17 @@ def trained_vocabulary(data: Survey, wanted: int, path: Path) -> Vocabulary:
     return Vocabulary(tokenizer.vocab_size, reason, str(path), tokenizer, content=content)
 
 
-def _of_weights(name: str | None, data: Survey, weights: Weights) -> Vocabulary:
+def _of_weights(name: str | None, eos_id: int | None, data: Survey, weights: Weights) -> Vocabulary:
     rows = weights.model_keys["vocab_size"]
     if name:
-        tokenizer = load_tokenizer(name)
+        tokenizer = load_tokenizer(name, eos_id)
         rows = max(rows, tokenizer.vocab_size)
-        require_fitting_tokenizer(weights, ModelConfig(tokenizer_path=name), rows, tokenizer)
-        return Vocabulary(rows, "This tokenizer takes the place of the model's own.", name, tokenizer)
-    own = weights.tokenizer()
+        require_fitting_tokenizer(weights, ModelConfig(tokenizer_path=name, eos_id=eos_id), rows, tokenizer)
+        return Vocabulary(rows, "This tokenizer takes the place of the model's own.", name, tokenizer, eos_id)
+    own = weights.tokenizer(eos_id)
     if not (own or data.holds_ids):
         raise UserError(f"--tokenizer: {weights.name} comes with none. Name the one that it was trained with")
-    return Vocabulary(rows, "The model brings its own tokenizer.", tokenizer=own)
+    return Vocabulary(rows, "The model brings its own tokenizer.", tokenizer=own, eos_id=eos_id)
 
 
 def _of_ids(data: Survey) -> Vocabulary:
