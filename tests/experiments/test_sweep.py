@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import time
+from unittest import mock
 
 import pytest
 import tomli_w
@@ -15,8 +16,9 @@ from support.runs import assert_same_tensors, saving_run, tensors, without
 from torchtitan_mini.config.keys import nested_keys
 from torchtitan_mini.experiments.grid import assign_folders, expand, parse_axis
 from torchtitan_mini.experiments.hparams import HParams
-from torchtitan_mini.experiments.schedule import slot_environments
+from torchtitan_mini.experiments.schedule import Scheduler, slot_environments
 from torchtitan_mini.experiments.sweep import write_plans
+from torchtitan_mini.launch.process import RunFailedError
 from torchtitan_mini.metrics.run_folder import RunFolder
 from torchtitan_mini.utils.errors import UserError
 
@@ -152,6 +154,26 @@ def test_tensorboards_hparams_view_lists_the_settings_and_results(tmp_path):
         for group in groups
     }
     assert shown == {0.25: [3.25], 0.5: [3.5], 1.0: []}
+
+
+def test_a_killed_runs_cause_is_shown_even_if_the_disk_is_too_full_to_record_it(base, capsys):
+    runs = plan(base, "optimizer.lr=0.1")
+    with mock.patch("torchtitan_mini.experiments.schedule.RunProcess") as process:
+        process().wait.side_effect = RunFailedError("It was ended by SIGKILL\nIts log:\nstep 1\nstep 2\nstep 3")
+        with mock.patch.object(RunFolder, "write_summary", side_effect=OSError), pytest.raises(OSError):
+            Scheduler(runs, 1, mock.Mock()).run([{}], may_fork=False)
+        assert capsys.readouterr().out.endswith("train.log\n  It was ended by SIGKILL\n  step 2\n  step 3\n")
+        assert Scheduler(runs, 1, mock.Mock()).run([{}], may_fork=False) == 1
+    assert "SIGKILL" in runs[0].folder.summary()["reason"]
+
+
+def test_a_run_that_outlives_its_killed_sweep_and_finishes_gets_its_hparams_from_the_next(base):
+    (run,) = plan(base, "optimizer.lr=0.1")
+    write_hparams = mock.Mock()
+    scheduler = Scheduler([run], 1, write_hparams)
+    run.folder.write_summary({"status": "finished"})
+    assert scheduler.run([{}], may_fork=False) == 0
+    write_hparams.assert_called_once_with(run.folder)
 
 
 def start(*arguments):

@@ -1,3 +1,4 @@
+import errno
 import os
 
 import pytest
@@ -17,6 +18,20 @@ def test_a_file_is_old_or_new_and_never_in_between(tmp_path):
     write_atomically(path, b"new")
     assert path.read_bytes() == b"new"
     assert os.listdir(path.parent) == [path.name]
+
+
+def test_an_error_names_the_file_and_not_its_draft(tmp_path):
+    path = tmp_path / "plot.png"
+    with pytest.raises(OSError, match="No space") as caught, atomic_file(path):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+    assert caught.value.filename == str(path)
+    with pytest.raises(FileNotFoundError, match="input"), atomic_file(path):
+        (tmp_path / "input").read_bytes()
+    path.mkdir()
+    with pytest.raises(IsADirectoryError) as caught:
+        write_atomically(path, "")
+    assert caught.value.filename == str(path)
+    assert os.listdir(tmp_path) == [path.name]
 
 
 def test_a_folder_appears_whole_and_replaces_nothing(tmp_path):

@@ -3,10 +3,11 @@
 import importlib
 import signal
 import sys
+from contextlib import suppress
 
 from torchtitan_mini.utils.collector import reduce_full_collections
 from torchtitan_mini.utils.console import start_logging
-from torchtitan_mini.utils.errors import UserError
+from torchtitan_mini.utils.errors import UserError, is_disk_full
 from torchtitan_mini.utils.tables import aligned
 
 COMMANDS = {
@@ -42,11 +43,24 @@ def main() -> None:
         start_logging()
         # The import is late, so that no command waits for the libraries of another.
         importlib.import_module(f"torchtitan_mini.cli.{command.replace('-', '_')}").main(argv)
+        sys.stdout.flush()  # At exit, Python would only warn if the output could not be written.
     except UserError as error:
         sys.exit(f"Error: {error}")
+    except BrokenPipeError:  # The output's reader, such as `head`, has had enough.
+        _close_output()
+        sys.exit(128 + signal.SIGPIPE)
     except OSError as error:
-        if not error.filename:
+        if error.filename:
+            sys.exit(f"Error: {error.filename}: {error.strerror}")
+        if not is_disk_full(error):
             raise
-        sys.exit(f"Error: {error.filename}: {error.strerror}")
+        _close_output()
+        sys.exit(f"Error: could not write the output: {error.strerror}")
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
+
+
+def _close_output() -> None:
+    """Close standard output, so that Python does not try to write the rest of it at exit."""
+    with suppress(OSError):
+        sys.stdout.close()

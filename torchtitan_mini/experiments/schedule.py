@@ -122,6 +122,7 @@ class Scheduler:
             self._waiting.append(run)
         elif is_done(run.folder):
             self._ended += 1
+            self._on_end(run.folder)
         else:
             slot.run = run
             slot.began = time.monotonic()
@@ -135,20 +136,25 @@ class Scheduler:
         folder = slot.run.folder
         process = slot.process
         slot.process = None
+        cause: list[str] = []
         with process:
             try:
                 process.wait()
                 outcome = _outcome(folder)
             except (UserError, RunFailedError) as error:
-                reason = str(error).strip().splitlines()
-                outcome = f"failed, and its log is {folder.log_file}\n  " + "\n  ".join(reason[-3:])
                 if self._signal:  # It was stopped while it was starting.
                     outcome = status_of(folder)
-                elif not folder.summary_file.exists():
-                    folder.write_summary({"status": "failed", "reason": reason[-1], "signal": None, "step": 0})
+                else:
+                    # The first line says how a process has died, and the last ones end a traceback or its log.
+                    first, *others = str(error).strip().splitlines()
+                    cause = [first, *others[-2:]]
+                    outcome = "\n  ".join([f"failed, and its log is {folder.log_file}", *cause])
         self._ended += 1
         seconds = format_duration(time.monotonic() - slot.began)
         print(f"[{self._ended}/{len(self._runs)}] {slot.run.name} ({seconds}): {outcome}", flush=True)
+        # On a full disk these writes fail and end the sweep, so they come after the run's own error is shown.
+        if cause and not folder.summary_file.exists():
+            folder.write_summary({"status": "failed", "reason": " ".join(cause), "signal": None, "step": 0})
         self._on_end(folder)
 
     def _stop_all(self, slots: Sequence[Slot]) -> None:
@@ -173,6 +179,8 @@ class Scheduler:
 
 def _outcome(folder: RunFolder) -> str:
     summary = folder.summary()
+    if summary["status"] == "running":
+        return "stopping, since the process that started it was killed"
     if summary["status"] != "finished":
         return f"{summary['status']} after step {summary['step']:,}: {summary['reason']}"
     if summary["validation"]:

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from torchtitan_mini.runtime.inherited import REPORT_VARIABLE
-from torchtitan_mini.utils.errors import Problem, UserError, is_transient, lost_contact
+from torchtitan_mini.utils.errors import Problem, UserError, is_disk_full, is_transient, lost_contact
 
 
 class Kind(IntEnum):
@@ -77,6 +77,8 @@ class ErrorReport:
                 problems = error.problems
         elif isinstance(error, OSError) and error.filename:
             message = f"Error: {error.filename}: {error.strerror}"
+        elif isinstance(error, OSError) and is_disk_full(error):
+            message = f"Error: {who.lower()} could not write its files or its log: {error.strerror}"
         elif type(error).__name__ == "OutOfMemoryError":
             message = (
                 f"Error: {who.lower()} ran out of memory. Lower training.local_batch_size, set "
@@ -111,7 +113,8 @@ class ErrorReport:
 
     def show(self) -> None:
         """Print the message, and leave the report for `mini.train` if that has started the job."""
-        print(self.message, file=sys.stderr)
+        with suppress(OSError):  # The log may be on the disk whose lack of space is the error.
+            print(self.message, file=sys.stderr)
         if REPORT_VARIABLE in os.environ:
             with suppress(OSError):  # The caller may have exited, and deleted the file's folder.
                 Path(os.environ[REPORT_VARIABLE]).write_text(self.to_json(), encoding="utf-8")

@@ -6,7 +6,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from torchtitan_mini.config.schema import Config
@@ -46,8 +46,9 @@ def run_as_process(run_one_phase: Callable[[], int]) -> None:
         if not isinstance(error, KeyboardInterrupt):
             _report(error)
         heartbeat.fail()
-        sys.stdout.flush()
-        sys.stderr.flush()
+        for stream in (sys.stdout, sys.stderr):
+            with suppress(OSError):  # The log may be on a full disk.
+                stream.flush()
         if lost_contact(error) and os.environ.get("TORCH_NCCL_DUMP_ON_TIMEOUT") == "1":
             # gloo and NCCL time out together, and NCCL's flight recorder needs a moment to write its file.
             time.sleep(FLIGHT_RECORD_SECONDS)

@@ -17,9 +17,10 @@ def atomic_file(path: Path) -> Iterator[IO[bytes]]:
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = _draft_name(path)
     try:
-        with draft.open("wb") as file:
-            yield file
-        draft.replace(path)
+        with errors_name(path, draft):
+            with draft.open("wb") as file:
+                yield file
+            draft.replace(path)
     finally:
         with suppress(OSError):
             draft.unlink()
@@ -45,6 +46,17 @@ def atomic_folder(path: Path, draft: Path | None = None) -> Iterator[Path]:
         draft.rename(path)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
+
+
+@contextmanager
+def errors_name(path: Path, draft: Path | None = None) -> Iterator[None]:
+    """Make the block's OSErrors name `path` if they name only its draft, or no file, as those of a full disk do."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno and error.filename in (None, draft and str(draft)):
+            raise OSError(error.errno, error.strerror, str(path)) from error
+        raise
 
 
 def _draft_name(path: Path) -> Path:

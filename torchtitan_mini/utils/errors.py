@@ -1,5 +1,6 @@
 """This module defines the errors that reach users without a traceback, and says which ones a restart may fix."""
 
+import errno
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -116,6 +117,11 @@ def is_transient(error: BaseException | None) -> bool:
             return True
         error = error.__cause__ or error.__context__
     return False
+
+
+def is_disk_full(error: OSError) -> bool:
+    """Return whether a write failed for lack of space, or at a quota or a limit on a file's size."""
+    return error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def raise_if_any(problems: Iterable[Problem | str]) -> None:
