@@ -148,6 +148,14 @@ def test_a_test_split_without_labels_is_refused(tmp_path, task, column, blank):
             ours(path)
 
 
+def test_an_answer_that_pandas_wrote_with_a_point_is_an_index(tmp_path):
+    row = {"context": "Bees make", "choices": ["milk", "honey"], "answer": 1.0}
+    assert opened(write(tmp_path / "rows.jsonl", [row])).questions[0].answer_bytes == len(" honey")
+    for answer in (0.5, True):
+        with pytest.raises(UserError, match="answer should be an index"):
+            opened(write(tmp_path / "rows.jsonl", [row | {"answer": answer}]))
+
+
 def test_a_bad_row_is_refused_with_its_file_and_line(tmp_path):
     for task, changes, message in [
         ("hellaswag", {"label": "4"}, "label should be one of 0, 1, 2, 3, not '4'"),

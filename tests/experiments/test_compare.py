@@ -37,6 +37,12 @@ def test_seeds_share_a_row_and_a_t_test_says_which_differences_are_noise(tmp_pat
     assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_rows_with_one_seed_borrow_the_spread_of_the_others(tmp_path):
+    # The variance is 2e-4 with one degree of freedom, so two single seeds differ from 12.71 x 0.02 = 0.254 apart.
+    write_grid(tmp_path, {0.001: [3.0], 0.002: [3.25], 0.003: [3.26], 0.004: [4.0, 4.02]})
+    assert [row["within_spread"] for row in command_json("compare", tmp_path)["rows"]] == [None, True, False, False]
+
+
 def test_a_run_that_has_not_finished_is_shown_and_never_ranked(tmp_path):
     write_grid(tmp_path, {0.001: [3.3], 0.002: [3.0], 0.003: [2.0]})
     write_run(tmp_path / "unlucky", [5, 9], {"optimizer.lr": 0.003, "training.seed": 1}, status="diverged")

@@ -37,6 +37,16 @@ def test_a_table_without_noise_gives_its_law_and_the_best_size_for_a_budget(tmp_
     assert (tmp_path / "law.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_a_long_table_gives_a_short_report(tmp_path):
+    runs = [(size * 10**7, length * 1_000_000_007 + size) for size in range(1, 13) for length in range(1, 11)]
+    table = write_table(tmp_path / "runs.csv", runs)
+    table.write_text(table.read_text().replace("loss", "loss,status") + ",,,failed\n" * 30)
+    lines = command("fit", table, "--plot", tmp_path / "law.png").splitlines()
+    assert len(lines) < 40
+    assert "These are 20 of 24, which it misses by 0.00% on average and by 0.00% at most" in lines[-3]
+    assert lines[-1].endswith("140, 141 and 10 more.")
+
+
 def test_a_best_size_that_noise_decides_is_called_undetermined(tmp_path):
     noise = np.random.default_rng(0).normal(1, 0.02, len(RUNS))
     rows = [f"{n},{d},{true_loss(1e9, d) * factor}\n" for (n, d), factor in zip(RUNS, noise, strict=True)]
@@ -137,6 +147,7 @@ def test_a_table_reads_the_same_however_it_was_saved(tmp_path, content):
         ("parameters,tokens,loss\n1000,1000,nan\n", "line 2: loss should be a positive number"),
         ("parameters,tokens,loss\n\n1.5,1000,3\n", "line 3: parameters should be the whole count"),
         ("parameters,tokens,loss\n1000,1000,3,25\n", "line 2: has more cells"),
+        pytest.param("parameters,tokens,loss\n" + "1K,1K,3\n" * 10_001, "has over 10,000 rows", id="long"),
         ("PK\x03\x04", "Save the sheet as CSV"),
     ],
 )

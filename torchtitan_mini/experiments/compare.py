@@ -21,6 +21,7 @@ from torchtitan_mini.experiments.runs import (
 )
 from torchtitan_mini.utils.amounts import format_amount
 from torchtitan_mini.utils.errors import UserError
+from torchtitan_mini.utils.tables import listed
 
 # A row has the last of these statuses that any of its runs has, and rows are listed in this order.
 STATUSES = ("finished", NOT_STARTED, "running", "stopped", "failed", "diverged")
@@ -33,6 +34,13 @@ class Budget(NamedTuple):
 
     axis: str
     amount: float | None = None
+
+
+class Spread(NamedTuple):
+    """A Spread is the variance of a metric over seeds, with its degrees of freedom."""
+
+    variance: float
+    freedom: int
 
 
 @dataclass
@@ -97,8 +105,11 @@ def compare(runs: Sequence[Run], metric: str | None = None, budget: Budget | Non
     sign = -1 if is_higher_better(metric) else 1
     ranked = sorted((row for row in rows if row.values), key=lambda row: sign * statistics.fmean(row.values))
     others = sorted((row for row in rows if not row.values), key=lambda row: STATUSES.index(row.status))
+    spread_of_all = _pooled_spread(ranked)
     for row in ranked[1:]:
-        row.is_within_spread = _is_within_spread(ranked[0], row, ranked)
+        # Two rows with one seed each borrow the spread of the others.
+        spread = _pooled_spread([ranked[0], row]) or spread_of_all
+        row.is_within_spread = _is_within_spread(ranked[0], row, spread) if spread else None
     incomplete = [row for row in others if row.status not in ("finished", "diverged")]
     if any(run.is_finished for row in incomplete for run in row.runs):
         notes.append("A row is ranked once all of its seeds have finished. To rank some now, name only their folders.")
@@ -149,22 +160,28 @@ def _value(run: Run, metric: str, budget: Budget | None) -> float | None:
     return float(np.interp(budget.amount, positions, values))
 
 
-def _is_within_spread(best: Row, other: Row, ranked: Sequence[Row]) -> bool | None:
-    """Apply a t-test. The spread is pooled over the two rows, or over all rows if these two have one seed each."""
-    repeated = [row for row in (best, other) if len(row.values) > 1] or [row for row in ranked if len(row.values) > 1]
+def _pooled_spread(rows: Sequence[Row]) -> Spread | None:
+    """Return the rows' common spread, or None if each has one seed."""
+    repeated = [row for row in rows if len(row.values) > 1]
     freedom = sum(len(row.values) - 1 for row in repeated)
     if not freedom:
         return None
     variance = sum((len(row.values) - 1) * statistics.variance(row.values) for row in repeated) / freedom
-    error = math.sqrt(variance * (1 / len(best.values) + 1 / len(other.values)))
+    return Spread(variance, freedom)
+
+
+def _is_within_spread(best: Row, other: Row, spread: Spread) -> bool:
+    """Apply a t-test to the distance between the rows' means."""
+    error = math.sqrt(spread.variance * (1 / len(best.values) + 1 / len(other.values)))
     distance = abs(statistics.fmean(other.values) - statistics.fmean(best.values))
-    return bool(distance <= stdtrit(freedom, (1 + CONFIDENCE) / 2) * error)
+    return bool(distance <= stdtrit(spread.freedom, (1 + CONFIDENCE) / 2) * error)
 
 
 def _repeat_notes(ranked: Sequence[Row]) -> Iterator[str]:
-    for rank, row in enumerate(ranked, 1):
-        if len(row.values) < len(row.runs):
-            yield f"Rank {rank} has runs with the same settings and the same seed. Their mean counts as one seed."
+    ranks = [str(rank) for rank, row in enumerate(ranked, 1) if len(row.values) < len(row.runs)]
+    if ranks:
+        subject = f"Rank {ranks[0]} has" if len(ranks) == 1 else f"Ranks {listed(ranks)} have"
+        yield f"{subject} runs with the same settings and the same seed. Their mean counts as one seed."
 
 
 def _spread_notes(ranked: Sequence[Row]) -> Iterator[str]:
@@ -176,7 +193,7 @@ def _spread_notes(ranked: Sequence[Row]) -> Iterator[str]:
     elif len(ties) == 1:
         yield f"The difference between rank 1 and rank {ties[0]} is within the spread over seeds."
     elif ties:
-        yield f"The differences between rank 1 and ranks {', '.join(ties)} are within the spread over seeds."
+        yield f"The differences between rank 1 and ranks {listed(ties)} are within the spread over seeds."
     else:
         yield "Rank 1 leads by more than the seeds' noise."
 

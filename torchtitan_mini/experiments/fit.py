@@ -21,6 +21,7 @@ from torchtitan_mini.experiments.scaling_law import (
 )
 from torchtitan_mini.utils.amounts import format_amount
 from torchtitan_mini.utils.errors import UserError, raise_if_any
+from torchtitan_mini.utils.tables import listed
 
 # A table has no FLOPs. By the usual rule, a run takes this many for each parameter and token.
 USUAL_FLOPS_FACTOR = 6.0
@@ -120,7 +121,7 @@ def _ladder_of_runs(runs: Sequence[Run], asked: str | None) -> Ladder:
         raise UserError(f"--metric: the law describes a loss, and {metric} is not a loss")
     unfinished = [f"{run.name} ({run.status})" for run in runs if not run.is_finished]
     if unfinished:
-        notes.append(f"These runs are left out, since they have not finished: {', '.join(unfinished)}.")
+        notes.append(f"These runs are left out, since they have not finished: {listed(unfinished)}.")
     finished = [run for run in runs if run.is_finished]
     raise_if_any(problem for run in finished for problem in _run_problems(run, metric))
 

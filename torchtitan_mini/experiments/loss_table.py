@@ -6,15 +6,19 @@ import io
 import math
 import re
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 
-from torchtitan_mini.experiments.scaling_law import Point
+from torchtitan_mini.experiments.scaling_law import MAX_POINTS, Point
 from torchtitan_mini.utils.amounts import parse_amount
 from torchtitan_mini.utils.errors import UserError, raise_if_any
+from torchtitan_mini.utils.tables import listed
 
 COLUMNS = ("parameters", "tokens", "loss")
 DELIMITERS = ",;\t|"
 MAX_BYTES = 2**24
+# This leaves room for the rows that are left out of a fit.
+MAX_ROWS = 2 * MAX_POINTS
 MAX_LINES_BEFORE_HEADER = 20
 PROBLEMS_TO_NAME = 10
 # No model or run is smaller, so a lower count is in other units, such as millions.
@@ -45,9 +49,7 @@ def read_loss_table(file: Path) -> tuple[list[Point], list[str]]:
         points.append(Point(**values))
     raise_if_any(problems[:PROBLEMS_TO_NAME])
     if unfinished:
-        notes.append(
-            f"These lines of {file} are left out, since their status is not finished: {', '.join(unfinished)}."
-        )
+        notes.append(f"These lines of {file} are left out, since their status is not finished: {listed(unfinished)}.")
     return points, notes
 
 
@@ -66,26 +68,28 @@ def _rows(text: str, file: Path) -> Rows:
     """Return each row's line number and cells. The header is the first line that names all three columns."""
     for delimiter in DELIMITERS:
         reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+        lines = ((reader.line_num, [cell.strip() for cell in cells]) for cells in reader)
         try:
-            lines = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
+            for _, cells in islice(lines, MAX_LINES_BEFORE_HEADER):
+                header = [cell.lower() for cell in cells]
+                if set(COLUMNS) <= set(header):
+                    return _named_cells(header, lines, file)
         except csv.Error as error:
             raise UserError(f"{file}: line {reader.line_num}: {error}") from None
-        for index, (_, cells) in enumerate(lines[:MAX_LINES_BEFORE_HEADER]):
-            header = [cell.lower() for cell in cells]
-            if set(COLUMNS) <= set(header):
-                return list(_named_cells(header, lines[index + 1 :], file))
     raise UserError(f"{file}: should be a CSV file whose header has the columns {', '.join(COLUMNS)}")
 
 
-def _named_cells(
-    header: list[str], lines: list[tuple[int, list[str]]], file: Path
-) -> Iterator[tuple[int, dict[str, str]]]:
+def _named_cells(header: list[str], lines: Iterator[tuple[int, list[str]]], file: Path) -> Rows:
     raise_if_any(f"{file}: has two columns called {name}" for name in COLUMNS if header.count(name) > 1)
+    rows = []
     for line, cells in lines:
         if any(cells[len(header) :]):
             raise UserError(f"{file}: line {line}: has more cells than the header. Put numbers with commas in quotes")
         if any(cells):
-            yield line, dict(zip(header, cells, strict=False))
+            rows.append((line, dict(zip(header, cells, strict=False))))
+        if len(rows) > MAX_ROWS:
+            raise UserError(f"{file}: has over {MAX_ROWS:,} rows, and a fit takes at most {MAX_POINTS:,} runs")
+    return rows
 
 
 def _number(cell: str, is_count: bool) -> float:

@@ -68,11 +68,14 @@ def plot_law(ladder: Ladder, law: ScalingLaw, report: dict[str, Any], file: Path
     factor = ladder.flops_factor
     sizes = sorted({point.parameters for point in ladder.points})
     colors = matplotlib.colormaps["viridis"](np.linspace(0, 0.9, len(sizes)))
-    for size, color in zip(sizes, colors, strict=True):
-        _, tokens, losses = np.array([point for point in ladder.points if point.parameters == size]).T
-        label = f"{format_amount(size)} parameters" if len(sizes) <= MAX_LABELS else None
-        axes.plot(factor * size * tokens, losses, "o", color=color, markersize=4, label=label)
-        if label:
+    if len(sizes) > MAX_LABELS:
+        parameters, tokens, losses = np.array(ladder.points, dtype=float).T
+        axes.scatter(factor * parameters * tokens, losses, s=16, c=colors[np.searchsorted(sizes, parameters)])
+    else:
+        for size, color in zip(sizes, colors, strict=True):
+            _, tokens, losses = np.array([point for point in ladder.points if point.parameters == size]).T
+            label = f"{format_amount(size)} parameters"
+            axes.plot(factor * size * tokens, losses, "o", color=color, markersize=4, label=label)
             lengths = np.geomspace(tokens.min() / 1.2, tokens.max() * 2, 30)
             axes.plot(factor * size * lengths, [law.predict(size, each).value for each in lengths], color=color, lw=1)
 
@@ -125,7 +128,8 @@ def _thinned(positions: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.
 
 
 def _save(axes: Axes, file: Path) -> None:
-    axes.legend(frameon=False, loc="upper right")
+    if axes.get_legend_handles_labels()[1]:
+        axes.legend(frameon=False, loc="upper right")
     content = io.BytesIO()
     assert isinstance(axes.figure, Figure)
     axes.figure.savefig(content, format=file.suffix[1:].lower())

@@ -147,7 +147,7 @@ def group_by_settings(runs: Sequence[Run]) -> list[list[Run]]:
     """Group the runs that differ only in their seed."""
     groups: dict[str, list[Run]] = {}
     for run in runs:
-        groups.setdefault(json.dumps(run.settings, sort_keys=True, default=str), []).append(run)
+        groups.setdefault(_as_key(run.settings), []).append(run)
     return list(groups.values())
 
 
@@ -158,6 +158,10 @@ def format_setting(value: Any) -> str:
     if isinstance(value, str) and value.isprintable():
         return value
     return json.dumps(value, default=str)
+
+
+def _as_key(settings: Settings) -> str:
+    return json.dumps(settings, sort_keys=True, default=str)
 
 
 def _without_seed(config: Config) -> Settings:
@@ -176,9 +180,13 @@ def _complete_waiting_runs(runs: Sequence[Run]) -> None:
     plans = [_without_seed(run.folder.planned_config()) for run in begun]
     disputed = differing_keys([run.settings for run in begun])
     derived = [key for key in differing_keys([plans[0], begun[0].settings]) if key not in disputed]
+    settings_by_plan: dict[str, Settings] = {}
+    for plan, run in zip(plans, begun, strict=True):
+        settings_by_plan.setdefault(_as_key(plan), run.settings)
     for run in waiting:
-        if run.settings in plans:
-            run.settings = begun[plans.index(run.settings)].settings
+        planned = _as_key(run.settings)
+        if planned in settings_by_plan:
+            run.settings = settings_by_plan[planned]
         else:
             unwritten = [key for key in derived if run.settings.get(key) == plans[0].get(key)]
             run.settings = run.settings | {key: begun[0].settings.get(key) for key in unwritten}

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import statistics
 from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from torchtitan_mini.experiments.runs import format_setting
 from torchtitan_mini.metrics.formats import format_duration
 from torchtitan_mini.utils.amounts import format_amount
-from torchtitan_mini.utils.tables import aligned
+from torchtitan_mini.utils.tables import MAX_LISTED, aligned
 
 if TYPE_CHECKING:
     from torchtitan_mini.experiments.compare import Comparison, Row
@@ -86,12 +87,7 @@ def fit_as_text(report: dict[str, Any]) -> str:
     ]
     parts = [f"{law}\n{quality}", plain_table(["constant", "value", "90% interval"], constants)]
     if report["held_out"]:
-        rows = [
-            [*_size_cells(run), f"{run['loss']:.4f}", f"{run['predicted']:.4f}", f"{run['error']:+.2%}"]
-            for run in report["held_out"]
-        ]
-        table = plain_table(["parameters", "tokens", "actual", "predicted", "error"], rows)
-        parts.append(f"Without the largest runs, the law predicts them like this:\n{table}")
+        parts.append(_held_out_text(report["held_out"]))
     if report["predictions"]:
         parts.append(f"Predictions:\n{_prediction_table(report['predictions'])}")
     best = report["budget"]
@@ -104,6 +100,22 @@ def fit_as_text(report: dict[str, Any]) -> str:
             flags = f"--size {format_amount(best['non_embedding_parameters'])} --tokens {format_amount(best['tokens'])}"
             parts.append(f"For `init`, whose size leaves out the embedding and the head:\n{flags}")
     return _paragraphs(*parts, "\n".join(report["notes"]))
+
+
+def _held_out_text(runs: Sequence[dict[str, Any]]) -> str:
+    rows = [
+        [*_size_cells(run), f"{run['loss']:.4f}", f"{run['predicted']:.4f}", f"{run['error']:+.2%}"]
+        for run in runs[-MAX_LISTED:]
+    ]
+    table = plain_table(["parameters", "tokens", "actual", "predicted", "error"], rows)
+    lines = ["Without the largest runs, the law predicts them like this:", table]
+    if len(runs) > len(rows):
+        errors = [abs(run["error"]) for run in runs]
+        lines.append(
+            f"These are {len(rows)} of {len(runs):,}, which it misses by {statistics.fmean(errors):.2%} on average "
+            f"and by {max(errors):.2%} at most. --json lists them all."
+        )
+    return "\n".join(lines)
 
 
 def _prediction_table(predictions: Sequence[dict[str, Any]]) -> str:

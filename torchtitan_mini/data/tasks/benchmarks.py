@@ -45,9 +45,10 @@ def _custom(row: Columns) -> Prompt:
     answer = row["answer"]
     if not all(choices):
         raise UserError(f"choices should have no empty text, and is {choices!r:.60}")
-    if type(answer) is not int or not 0 <= answer < len(choices):
+    # pandas may write an index as 1.0. The text "1" is refused, since it could as well be one of the choices.
+    if type(answer) not in (int, float) or answer not in range(len(choices)):
         raise UserError(f"answer should be an index from 0 to {len(choices) - 1}, not {answer!r:.60}")
-    return _shared_context(context, choices, answer)
+    return _shared_context(context, choices, int(answer))
 
 
 def _hellaswag(row: Columns) -> Prompt:
