@@ -43,6 +43,21 @@ def test_rows_with_one_seed_borrow_the_spread_of_the_others(tmp_path):
     assert [row["within_spread"] for row in command_json("compare", tmp_path)["rows"]] == [None, True, False, False]
 
 
+def test_a_ladder_is_shown_by_name_and_only_a_key_that_varies_alone_has_an_edge(tmp_path):
+    keys = ["model.n_layers", "model.ffn_hidden_dim", "lr_scheduler.warmup_steps", "training.local_batch_size"]
+    keys += ["validation.freq", "checkpoint.interval"]
+    for size in (2, 4):
+        for rate in (0.01, 0.02):
+            write_run(
+                tmp_path / f"{size}K-{rate}", [9 - size - rate], dict.fromkeys(keys, size) | {"optimizer.lr": rate}
+            )
+    lines = command("compare", tmp_path).splitlines()
+    assert [line.split()[:3] for line in lines[:2]] == [["rank", "run", "val_loss"], ["1", "4K-0.02", "4.9800"]]
+    assert "The rows differ in 7 settings, which --csv lists." in lines
+    assert [line.split(",")[0] for line in lines if "edge" in line] == ["The best optimizer.lr"]
+    assert set(keys) < set(next(csv.reader(io.StringIO(command("compare", tmp_path, "--csv")))))
+
+
 def test_a_run_that_has_not_finished_is_shown_and_never_ranked(tmp_path):
     write_grid(tmp_path, {0.001: [3.3], 0.002: [3.0], 0.003: [2.0]})
     write_run(tmp_path / "unlucky", [5, 9], {"optimizer.lr": 0.003, "training.seed": 1}, status="diverged")

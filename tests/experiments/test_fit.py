@@ -84,7 +84,7 @@ def test_the_intervals_cover_the_truth_about_nine_times_in_ten():
 
 def test_of_runs_only_the_finished_and_best_tuned_are_fitted(tmp_path):
     for index, (size, tokens) in enumerate(RUNS):
-        settings = {"model.n_layers": index + 1}
+        settings = {"model.n_layers": index + 1, "training.seq_len": 48, "model.tokenizer_path": "our tokenizer.model"}
         facts = {"parameters": size, "tokens": tokens}
         write_run(tmp_path / f"good-{index}", [9, true_loss(size, tokens)], settings, **facts)
         if index < 4:
@@ -93,13 +93,14 @@ def test_of_runs_only_the_finished_and_best_tuned_are_fitted(tmp_path):
     report = command_json("fit", tmp_path)
     assert {name: report[name] for name in TRUTH} == pytest.approx(TRUTH, rel=1e-4)
     assert report["runs"] == 12 and "stopped-3 (stopped)" in report["notes"][0]
+    assert any(note.endswith("give `init` --seq-len 48 --tokenizer 'our tokenizer.model'") for note in report["notes"])
 
     summary = RunFolder(tmp_path / "good-11").summary() | {"non_embedding_parameters": 5e8, "parameters": 7e8}
     summary["data"]["training"][0]["text"] = "code"
     RunFolder(tmp_path / "good-11").write_summary(summary | {"tokens": 2 * summary["tokens"]})
     ladder = read_ladder([tmp_path])
     assert (7e8, RUNS[-1][1], true_loss(*RUNS[-1])) in ladder.points
-    assert "fit each mix by itself" in ladder.notes[-2] and "700M, of which 500M" in ladder.notes[-1]
+    assert "fit each mix by itself" in ladder.notes[-3] and "700M, of which 500M" in ladder.notes[-2]
     # Twice the width has eight times the blocks' parameters, and twice the embedding's.
     assert ladder.non_embedding_parameters(8 * 5e8 + 2 * 2e8) == 8 * 5e8
     size = command_json("fit", tmp_path, "--budget", "1e22")["budget"]["non_embedding_parameters"]

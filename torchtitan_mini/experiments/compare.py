@@ -12,6 +12,7 @@ from scipy.special import stdtrit
 from torchtitan_mini.config.keys import nearest
 from torchtitan_mini.experiments.comparability import choose_metric, is_higher_better
 from torchtitan_mini.experiments.runs import (
+    MAX_SHOWN_SETTINGS,
     NOT_STARTED,
     Run,
     Settings,
@@ -69,9 +70,10 @@ class Row:
 
     @property
     def label(self) -> str:
-        """Return the settings on one line, or the run's name if it is the only row."""
-        pairs = (f"{key} = {format_setting(value)}" for key, value in self.settings.items())
-        return ", ".join(pairs) or self.runs[0].name
+        """Return the settings on one line, or the first run's name if there are none or too many."""
+        if not 0 < len(self.settings) <= MAX_SHOWN_SETTINGS:
+            return self.runs[0].name
+        return ", ".join(f"{key} = {format_setting(value)}" for key, value in self.settings.items())
 
     def mean_of(self, field: str) -> float | None:
         """Return the runs' mean of a field of run.json, if all have it."""
@@ -205,12 +207,18 @@ def _edge_notes(ranked: Sequence[Row], others: Sequence[Row]) -> Iterator[str]:
     tried = [*ranked, *others]
     for key, best in ranked[0].settings.items():
         values = {row.settings[key] for row in tried if type(row.settings[key]) in (int, float)}
-        if type(best) not in (int, float) or len(values) < 2:
+        if type(best) not in (int, float) or len(values) < 2 or not _varies_alone(key, tried):
             continue
         if best == max(values):
             yield f"The best {key}, {best}, is at the edge of the grid. Try a higher value."
         elif best == min(values) and best != 0:
             yield f"The best {key}, {best}, is at the edge of the grid. Try a lower value."
+
+
+def _varies_alone(key: str, rows: Sequence[Row]) -> bool:
+    """Return whether two rows differ only in this key. Otherwise it is no axis of a grid, but follows other keys."""
+    rest = {repr(row.settings | {key: None}) for row in rows}
+    return len(rest) < len(rows)
 
 
 def _budget_notes(ranked: Sequence[Row], others: Sequence[Row], metric: str, budget: Budget | None) -> Iterator[str]:

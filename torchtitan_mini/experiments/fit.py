@@ -1,5 +1,6 @@
 """This module fits a scaling law to runs or tables, predicts from it, and says how far to trust the predictions."""
 
+import shlex
 import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -167,6 +168,17 @@ def _ladder_notes(runs: Sequence[Run]) -> Iterator[str]:
             f"{format_amount(largest['parameters'])}, of which {format_amount(largest['non_embedding_parameters'])} "
             "are outside the embedding and the head."
         )
+    shared = {_init_flags(run) for run in runs}
+    if len(shared) == 1:
+        yield f"The law holds for these runs' context and tokenizer. To keep them, give `init` {shared.pop()}"
+
+
+def _init_flags(run: Run) -> str:
+    """Return the flags for those of the run's settings that change the loss, and that `init` would choose anew."""
+    flags = ["--seq-len", str(run.config.training.seq_len)]
+    if run.summary.get("tokenizer"):  # A run on token files may have none.
+        flags += ["--tokenizer", run.config.model.tokenizer_path or "bytes"]
+    return shlex.join(flags)
 
 
 def _run_problems(run: Run, metric: str) -> Iterator[str]:

@@ -23,6 +23,8 @@ MEAN_BITS_PER_BYTE = "val_bpb"
 AXES = {"tokens": "tokens", "flops": "flops", "time": "training_seconds"}
 # A metric's last value is first looked for in this much of the end of metrics.jsonl.
 TAIL_BYTES = 2**16
+# Runs that differ in more settings than this, as those of a ladder do, are shown by name.
+MAX_SHOWN_SETTINGS = 6
 
 Settings = dict[str, Any]
 

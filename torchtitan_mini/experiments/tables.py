@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from torchtitan_mini.experiments.runs import format_setting
+from torchtitan_mini.experiments.runs import MAX_SHOWN_SETTINGS, format_setting
 from torchtitan_mini.metrics.formats import format_duration
 from torchtitan_mini.utils.amounts import format_amount
 from torchtitan_mini.utils.tables import MAX_LISTED, aligned
@@ -57,7 +57,13 @@ def comparison_as_csv(comparison: "Comparison") -> str:
 
 
 def comparison_as_text(comparison: "Comparison") -> str:
-    header = ["rank", *comparison.rows[0].settings, comparison.metric, "stderr", "runs", "tokens", "FLOPs", "time"]
+    keys = list(comparison.rows[0].settings)
+    notes = list(comparison.notes)
+    shows_names = len(keys) > MAX_SHOWN_SETTINGS
+    if shows_names:
+        notes.insert(0, f"The rows differ in {len(keys)} settings, which --csv lists.")
+    described_by = ["run"] if shows_names else keys
+    header = ["rank", *described_by, comparison.metric, "stderr", "runs", "tokens", "FLOPs", "time"]
     lines = []
     for rank, row in enumerate(comparison.rows, 1):
         tokens = row.mean_of("tokens")
@@ -66,7 +72,7 @@ def comparison_as_text(comparison: "Comparison") -> str:
         lines.append(
             [
                 str(rank) if row.values else "-",
-                *map(format_setting, row.settings.values()),
+                *map(format_setting, [row.label] if shows_names else row.settings.values()),
                 "-" if row.mean is None else f"{row.mean:.4f}",
                 "-" if row.stderr is None else f"{row.stderr:.4f}",
                 str(len(row.runs)),
@@ -76,7 +82,7 @@ def comparison_as_text(comparison: "Comparison") -> str:
                 _status_text(row),
             ]
         )
-    return _paragraphs(plain_table([*header, "status"], lines), "\n".join(comparison.notes))
+    return _paragraphs(plain_table([*header, "status"], lines), "\n".join(notes))
 
 
 def fit_as_text(report: dict[str, Any]) -> str:
