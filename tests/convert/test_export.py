@@ -26,6 +26,8 @@ from support.ranks import ROOT, train
 from transformers import AutoTokenizer
 
 from torchtitan_mini.data import load_tokenizer
+from torchtitan_mini.data.chat.conversations import Conversation
+from torchtitan_mini.data.chat.encode import chat_encoder
 from torchtitan_mini.utils.errors import UserError
 
 TEXT = help_topics()[:60_000]
@@ -109,6 +111,28 @@ def test_a_chosen_eos_and_a_chat_template_are_kept(model, tmp_path):
     command("export", model, tmp_path / "b", "--tokenizer", name)
     chat = AutoTokenizer.from_pretrained(tmp_path / "b").apply_chat_template([{"role": "user", "content": "a"}])
     assert chat["input_ids"] == [*load_tokenizer(name).encode("a"), 0]
+
+
+def test_a_trained_tokenizer_that_was_given_a_template_keeps_its_new_tokens_whole(model, tmp_path):
+    """It follows docs/reference/huggingface.md."""
+    base, out = tmp_path / "base", tmp_path / "out"
+    command("export", model, base, "--tokenizer", make_tokenizer("trained", tmp_path))
+    template = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>{% endfor %}"
+    edited = AutoTokenizer.from_pretrained(base, chat_template=template)
+    edited.add_tokens(["<|im_start|>", "<|im_end|>"], special_tokens=True)
+    edited.save_pretrained(base)
+    command("export", base, out)
+
+    messages = [{"role": "user", "content": "Is it day?"}, {"role": "assistant", "content": "Yes"}]
+    ours = load_tokenizer(str(base))
+    (trained,) = chat_encoder(ours).encode_batch([Conversation(messages, "a row")])
+    ids = AutoTokenizer.from_pretrained(out).apply_chat_template(messages)["input_ids"]
+    assert [*ids, ours.eos_id] == trained["id"].tolist() and (ids[0], ids[-1]) == (600, 601)
+    assert load_tokenizer(str(out)).fingerprint == ours.fingerprint
+    # llama.cpp reads only these two files.
+    assert (out / "tokenizer.model").read_bytes() == (tmp_path / "mine.model").read_bytes()
+    listed = json.loads((out / "tokenizer_config.json").read_text())["added_tokens_decoder"]
+    assert (listed["601"]["content"], listed["601"]["special"]) == ("<|im_end|>", True)
 
 
 @pytest.mark.slow

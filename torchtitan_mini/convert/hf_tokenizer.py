@@ -8,7 +8,7 @@ import tokenizers
 
 from torchtitan_mini.data import Tokenizer
 from torchtitan_mini.tokenizer import conversion
-from torchtitan_mini.tokenizer.auto import prefixing
+from torchtitan_mini.tokenizer.auto import TOKEN_FLAGS, AutoSettings, prefixing
 from torchtitan_mini.tokenizer.files import (
     CONFIG_FILE,
     JSON_FILE,
@@ -29,7 +29,12 @@ def tokenizer_files(tokenizer: Tokenizer, model_type: str = "llama") -> Files:
     if not isinstance(tokenizer, HuggingFaceTokenizer):
         return _converted(tokenizer)
     files = {name: content for name, content in tokenizer.files.items() if name != MODEL_CONFIG_FILE}
-    return files if _gives(tokenizer, files, model_type) else files | _as_trained(tokenizer)
+    if not _gives(tokenizer, files, model_type):
+        files |= _as_trained(tokenizer)
+    changes = _config_for_added_tokens(tokenizer)
+    if changes:
+        files[CONFIG_FILE] = _json(AutoSettings(files).config | changes)
+    return files
 
 
 def splits_as_trained(tokenizer: Tokenizer, model_type: str) -> bool:
@@ -52,6 +57,23 @@ def _gives(tokenizer: HuggingFaceTokenizer, files: Files, model_type: str) -> bo
     if not found or (JSON_FILE not in files and found.settings.class_name == PLAIN_CLASS):
         return False
     return found.fingerprint == tokenizer.fingerprint and "eos_token" in found.settings.named_tokens
+
+
+def _config_for_added_tokens(tokenizer: HuggingFaceTokenizer) -> dict[str, Any]:
+    """Return the config fields without which another library would read the run's added tokens as ordinary text."""
+    config = tokenizer.settings.config
+    fields: dict[str, Any] = {}
+    # Training keeps a template's special tokens whole, and with this field `apply_chat_template` would split them.
+    if tokenizer.settings.chat_template and config.get("split_special_tokens"):
+        fields["split_special_tokens"] = False
+    # llama.cpp prefers a .model file to tokenizer.json, and then looks here for the tokens that were added to it.
+    added = tokenizer.spec["added_tokens"]
+    appended = {str(token["id"]) for token in added if token["id"] >= len(tokenizer.spec["model"]["vocab"])}
+    if MODEL_FILE in tokenizer.files and appended - config.get("added_tokens_decoder", {}).keys():
+        fields["added_tokens_decoder"] = {
+            str(token["id"]): {field: token[field] for field in ("content", *TOKEN_FLAGS)} for token in added
+        }
+    return fields
 
 
 def _as_trained(tokenizer: HuggingFaceTokenizer) -> Files:

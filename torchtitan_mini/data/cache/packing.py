@@ -61,8 +61,8 @@ def check_kind(document: Document, is_chat: bool, tokenizer: Tokenizer | None, w
         raise UserError(f"{where}: one source cannot hold both text and input_ids. Mix them as two sources")
     if isinstance(document, Conversation) and tokenizer and not chat_encoder(tokenizer):
         raise UserError(
-            f"{document.where} is a conversation, and the tokenizer has no chat template. Name the folder of one that "
-            "has, or save a template as chat_template.jinja in that of this one"
+            f"{document.where} is a conversation, and the tokenizer has no chat template. Name a tokenizer that has "
+            "one, or add one as docs/reference/huggingface.md shows under Tuning on conversations"
         )
     if has_own_targets(document) != is_chat:
         kinds = "rows with labels and rows without" if isinstance(document, Ids) else "text and conversations"
