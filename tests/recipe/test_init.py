@@ -1,5 +1,6 @@
 """`init` must write files that train, say what they cost, and refuse what cannot work without leaving anything."""
 
+import json
 import random
 import re
 import shlex
@@ -14,9 +15,13 @@ from support.plans import plan
 from support.runs import check_at_launch, run
 
 from torchtitan_mini.config.load import load_config
+from torchtitan_mini.config.model import ModelConfig
+from torchtitan_mini.convert.formats import open_weights
+from torchtitan_mini.convert.hf_config import write_config
 from torchtitan_mini.data import load_tokenizer
 from torchtitan_mini.metrics.run_folder import RunFolder
-from torchtitan_mini.recipe import layout
+from torchtitan_mini.model.families import FAMILIES, model_args
+from torchtitan_mini.recipe import choose, layout
 from torchtitan_mini.runtime.device import GIB, Card
 from torchtitan_mini.utils.errors import UserError
 
@@ -123,6 +128,17 @@ def test_a_folder_is_validated_on_its_own_split_and_no_old_run_is_resumed():
     (held,) = phase.validation_data().sets.values()
     assert corpus.cut == corpus.tokens and held.source.tokens == len(prose(2000, 1).encode()) + 1
     assert phase.spec.config.job.dump_folder == "outputs/a-2"
+
+
+@pytest.mark.parametrize("family", ["gemma3", "deepseek_v3", "qwen3_next", "smollm3"])
+def test_a_model_on_the_hub_gets_its_shape_written_for_plan(family, monkeypatch):
+    args = model_args(ModelConfig(name=family, n_layers=8, tie_embeddings=False, pad_token_id=2), 300)
+    Path("model").mkdir()
+    Path("model/config.json").write_text(json.dumps(write_config(args, FAMILIES[family])))
+    monkeypatch.setattr(choose, "open_weights", lambda name: open_weights("model"))
+    init(f"a.toml {BYTES} --from someone/model")
+    written = model_args(load_config("a.toml").model, 0)
+    assert not written.differences(args) and written.pad_token_id == 2
 
 
 REFUSALS = {

@@ -16,6 +16,7 @@ from torchtitan_mini.recipe.settings import document_of
 from torchtitan_mini.runtime import device as devices
 from torchtitan_mini.utils.amounts import format_amount
 from torchtitan_mini.utils.divisors import divisors
+from torchtitan_mini.utils.tables import aligned
 
 # Up to this many epochs are about as good as new text (Muennighoff et al., "Scaling Data-Constrained Language Models").
 HARMLESS_EPOCHS = 4
@@ -38,7 +39,8 @@ def write_files(chosen: list[Chosen]) -> None:
 
 def summary(request: Request, machine: Machine, chosen: list[Chosen]) -> str:
     """Describe the runs, and give the command that starts them."""
-    lines = [line for each in chosen for line in _run_lines(each, machine)]
+    table = [*_table(chosen, machine), ""] if request.is_ladder else []
+    lines = list(_ladder_lines(chosen, machine) if request.is_ladder else _run_lines(chosen[0], machine))
     vocabulary = chosen[0].recipe.data.vocabulary
     if vocabulary.content:
         lines.append(f"{vocabulary.path}: a tokenizer of {vocabulary.rows:,} ids, trained on the data.")
@@ -52,7 +54,7 @@ def summary(request: Request, machine: Machine, chosen: list[Chosen]) -> str:
         textwrap.fill(line, WIDTH, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False)
         for line in lines
     )
-    return "\n".join([*wrapped, "", *_next_lines(request, machine)])
+    return "\n".join([*table, *wrapped, "", *_next_lines(request, machine)])
 
 
 def _run_lines(chosen: Chosen, machine: Machine) -> Iterator[str]:
@@ -70,11 +72,7 @@ def _run_lines(chosen: Chosen, machine: Machine) -> Iterator[str]:
     )
     yield f"  {_data_line(recipe)}"
     if chosen.gpu_hours:
-        time = format_duration(chosen.gpu_hours / machine.gpus / 24)
-        price = machine.hardware.price
-        cost = f" At {price:,g} a GPU-hour, it costs {price * chosen.gpu_hours:,.2f}." if price else ""
-        hours = format_predicted(chosen.gpu_hours)
-        yield f"  On {machine}, it is predicted to take {time} and {hours} GPU-hours.{cost}"
+        yield f"  {_time_line(chosen.gpu_hours, machine)}"
     if recipe.timing:
         share = recipe.timing.optimizer_share
         advice = ", since each GPU has little else to do" if share > rules.MAX_OPTIMIZER_SHARE else ""
@@ -83,11 +81,41 @@ def _run_lines(chosen: Chosen, machine: Machine) -> Iterator[str]:
         yield f"  The best batch has {recipe.best_batch_size:,} sequences, so fewer ranks would reach a lower loss."
 
 
-def _data_line(recipe: Recipe) -> str:
+def _table(chosen: list[Chosen], machine: Machine) -> list[str]:
+    """Return a row for each run of a ladder."""
+    header = ["file", "layers", "width", "size", "all parameters", "tokens", "epochs", "batch", "steps"]
+    rows = [[*header, "GPU-hours", "optimizer"] if machine.card.is_gpu else header]
+    for file, recipe, gpu_hours in chosen:
+        args = recipe.model.args
+        amounts = map(format_amount, (recipe.size, recipe.model.parameter_count, recipe.tokens))
+        row = [str(file), str(args.n_layers), f"{args.dim:,}", *amounts, f"{rounded(recipe.epochs):,.10g}"]
+        row += [f"{recipe.batch_size:,} x {recipe.data.seq_len:,}", f"{recipe.steps:,}"]
+        if gpu_hours and recipe.timing:
+            row += [format_predicted(gpu_hours), f"{recipe.timing.optimizer_share:.1%}"]
+        rows.append(row)
+    return list(aligned(rows, "<" + ">" * (len(rows[0]) - 1)))
+
+
+def _ladder_lines(chosen: list[Chosen], machine: Machine) -> Iterator[str]:
+    longest = max((each.recipe for each in chosen), key=lambda recipe: recipe.tokens)
+    yield f"Each run trains a {longest.model_keys['name']} with {longest.optimizer}."
+    yield _data_line(longest, "the longest run takes")
+    if machine.card.is_gpu:
+        yield _time_line(sum(each.gpu_hours or 0 for each in chosen), machine)
+
+
+def _time_line(gpu_hours: float, machine: Machine) -> str:
+    time = format_duration(gpu_hours / machine.gpus / 24)
+    price = machine.hardware.price
+    cost = f" At {price:,g} a GPU-hour, it costs {price * gpu_hours:,.2f}." if price else ""
+    return f"On {machine}, it is predicted to take {time} and {format_predicted(gpu_hours)} GPU-hours.{cost}"
+
+
+def _data_line(recipe: Recipe, verb: str = "that makes") -> str:
     available = f"The data has about {format_amount(recipe.data.training_tokens)} tokens to train on"
     if recipe.epochs <= 1.05:
         return f"{available}."
-    line = f"{available}, so that makes {rounded(recipe.epochs):,.10g} epochs."
+    line = f"{available}, so {verb} {rounded(recipe.epochs):,.10g} epochs."
     if recipe.epochs > HARMLESS_EPOCHS:
         line += f" Beyond about {HARMLESS_EPOCHS}, a model starts to memorize: add data, or train on fewer tokens."
     return line

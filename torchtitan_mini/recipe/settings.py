@@ -12,6 +12,7 @@ from torchtitan_mini.planner.layouts import CHECKPOINTING
 from torchtitan_mini.recipe import rules
 from torchtitan_mini.recipe.document import Document
 from torchtitan_mini.recipe.recipe import Recipe, rounded
+from torchtitan_mini.recipe.shapes import without_defaults
 from torchtitan_mini.storage.paths import user_path
 from torchtitan_mini.utils.amounts import format_amount
 
@@ -84,7 +85,7 @@ def _add_model(document: Document, recipe: Recipe) -> None:
     elif user_path(recipe.start.name).exists():
         document.add(f"The initial weights give the shape, with {size}.")
     else:
-        shape = {key: value for key, value in recipe.model_keys.items() if key != "vocab_size"}
+        shape = without_defaults(recipe.model_keys) | {"vocab_size": None}
         document.add(f"This is the initial weights' shape, which `plan` does not download. It has {size}.", shape)
     keys = {"tokenizer_path": vocabulary.path, "vocab_size": vocabulary.rows, "eos_id": vocabulary.eos_id}
     document.add(vocabulary.reason, keys)

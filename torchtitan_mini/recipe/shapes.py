@@ -13,6 +13,7 @@ from torchtitan_mini.model.definition import ModelDefinition
 from torchtitan_mini.model.families import FAMILIES, model_args
 from torchtitan_mini.model.families.family import Keys
 from torchtitan_mini.recipe import rules
+from torchtitan_mini.utils.errors import collect_problems
 
 MIN_SIZE = 10_000
 MAX_SIZE = 10**12
@@ -52,6 +53,16 @@ def shape_keys(family: str, size: int) -> Keys:
 def define(keys: Keys, vocab_size: int) -> ModelDefinition:
     """Return the model that these dotted keys of [model] describe."""
     return ModelDefinition(_args(keys, vocab_size))
+
+
+def without_defaults(keys: Keys) -> Keys:
+    """Return the keys of a model, without those that its family would give the same values."""
+    wanted = _args(keys)
+    for key in [key for key in keys if key not in ("name", "dim", "n_layers", "n_heads")]:
+        fewer = {name: value for name, value in keys.items() if name != key}
+        if collect_problems([], _args, fewer) == wanted:
+            keys = fewer
+    return keys
 
 
 def _args(keys: Keys, vocab_size: int = 1) -> ModelArgs:
