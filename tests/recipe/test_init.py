@@ -212,3 +212,12 @@ def test_a_file_fits_its_cards_and_the_optimizer_takes_little_of_a_step(size, fa
     report = plan({"job.config_file": "a.toml"}, f"--gpus {gpus} --card H100", "--json")
     assert report["fits"]
     assert float(re.search(r"optimizer takes ([\d.]+)%", printed)[1]) <= 5
+
+
+@pytest.mark.exhaustive
+@pytest.mark.slow
+def test_a_small_card_gets_recomputation():
+    cards = "--gpus 2 --gpu-memory-gib 0.13"
+    init(f"a.toml {BYTES} --size 3M --seq-len 4096 --optimizer AdamW {cards}")
+    report = plan({"job.config_file": "a.toml"}, cards, "--json")
+    assert report["fits"] and (report["activation_checkpoint"]["mode"] != "auto" or report["layout"]["shard"] == 1)
