@@ -141,6 +141,14 @@ def test_a_model_on_the_hub_gets_its_shape_written_for_plan(family, monkeypatch)
     assert not written.differences(args) and written.pad_token_id == 2
 
 
+def test_conversations_stay_whole_or_the_user_is_told(tmp_path):
+    chat_tokenizer(tmp_path / "tokenizer")
+    Path("chat.jsonl").write_text(jsonl(conversations(99), "messages"))
+    flags = "--data chat.jsonl --tokenizer tokenizer --size 20K"
+    assert "are cut" not in init(f"a.toml {flags}")
+    assert "of over 16 tokens are cut" in init(f"b.toml {flags} --seq-len 16")
+
+
 REFUSALS = {
     f"text.txt {BYTES} --size 1M": "text.txt exists",
     "a.toml --data absent --size 1M": "--data: .*absent",

@@ -202,6 +202,7 @@ def _fitting_seq_len(usual: int, length: TokenCount, most: int) -> int:
 
 def _split(data: Data, sample: Survey, length: TokenCount, run_tokens: float) -> Data:
     """Return the data with its length, and with a validation set if it has one or can spare one."""
+    data = replace(data, longest_conversation=length.longest_conversation)
     seq_len = data.seq_len
     tokens = length.with_padding(seq_len)
     if tokens < (seq_len if data.is_chat else 2 * seq_len):

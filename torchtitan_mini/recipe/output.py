@@ -14,6 +14,7 @@ from torchtitan_mini.recipe.layout import Machine
 from torchtitan_mini.recipe.recipe import Recipe, rounded
 from torchtitan_mini.recipe.settings import document_of
 from torchtitan_mini.runtime import device as devices
+from torchtitan_mini.storage.atomic import errors_name
 from torchtitan_mini.utils.amounts import format_amount
 from torchtitan_mini.utils.divisors import divisors
 from torchtitan_mini.utils.tables import aligned
@@ -31,7 +32,7 @@ def write_files(chosen: list[Chosen]) -> None:
     with ExitStack() as undo:
         for path, content in contents.items():
             path.parent.mkdir(parents=True, exist_ok=True)
-            with path.open("xb") as file:
+            with errors_name(path), path.open("xb") as file:
                 undo.callback(path.unlink)
                 file.write(content)
         undo.pop_all()
@@ -41,7 +42,13 @@ def summary(request: Request, machine: Machine, chosen: list[Chosen]) -> str:
     """Describe the runs, and give the command that starts them."""
     table = [*_table(chosen, machine), ""] if request.is_ladder else []
     lines = list(_ladder_lines(chosen, machine) if request.is_ladder else _run_lines(chosen[0], machine))
-    vocabulary = chosen[0].recipe.data.vocabulary
+    data = chosen[0].recipe.data
+    if data.longest_conversation > data.seq_len + 1:
+        lines.append(
+            f"Conversations of over {data.seq_len:,} tokens are cut into parts, which do not see each other. The "
+            f"longest in a sample has {data.longest_conversation:,}, and that --seq-len would keep it whole."
+        )
+    vocabulary = data.vocabulary
     if vocabulary.content:
         lines.append(f"{vocabulary.path}: a tokenizer of {vocabulary.rows:,} ids, trained on the data.")
     elif not vocabulary.tokenizer:

@@ -27,6 +27,7 @@ class Data:
     """`validation_tokens` is 0 if the data is too short to spare any."""
     holdout: float = 0.0
     """`holdout` is 0 if the data has a validation split of its own."""
+    longest_conversation: int = 0
 
 
 @dataclass(frozen=True)
