@@ -84,7 +84,10 @@ def test_a_ladder_shares_its_tokenizer_and_validation_and_overwrites_no_tokenize
     configs = [load_config(f"ladder/{name}.toml") for name in names]
     shared = {(c.model.tokenizer_path, c.training.seq_len, c.validation.holdout, c.validation.tokens) for c in configs}
     assert len(shared) == 1 and len({config.job.dump_folder for config in configs}) == 4
-    _, corpus = launched("ladder/20K-9M.toml")
+    phase, corpus = launched("ladder/20K-9M.toml")
+    config = phase.spec.config
+    assert config.checkpoint.keep_every % config.checkpoint.interval == 0
+    assert config.checkpoint.keep_every <= config.training.steps * (1 - config.lr_scheduler.decay_ratio)
     epochs = float(re.findall(r"([\d.]+)\s+epochs", printed)[-1])
     assert epochs == pytest.approx(9e6 / corpus.cut, rel=0.1)
     _, name, *flags = shlex.split(printed.partition("Next:")[2])

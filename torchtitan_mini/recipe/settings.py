@@ -17,7 +17,7 @@ from torchtitan_mini.storage.paths import user_path
 from torchtitan_mini.utils.amounts import format_amount
 
 SAVE_SECONDS = 1800
-MIN_SAVES = 4
+MIN_SAVES = 5
 MIN_SAVE_STEPS = 100
 KEPT_CHECKPOINTS = 3
 RESTARTS = 3
@@ -243,8 +243,13 @@ def _add_checkpoint(document: Document, recipe: Recipe) -> None:
     document.table("checkpoint")
     if recipe.start:
         document.add("The run starts from these weights.", {"initial_load_path": recipe.start.name})
-    interval = min(SAVE_SECONDS / _step_seconds(recipe), max(recipe.steps / MIN_SAVES, MIN_SAVE_STEPS))
+    most = min(SAVE_SECONDS / _step_seconds(recipe), max(recipe.steps / MIN_SAVES, MIN_SAVE_STEPS))
+    interval = math.ceil(rounded(most, 1))
     document.add(
         "The run saves about every half hour, or more often if it is short, and at its end. It keeps the newest few.",
-        {"interval": math.ceil(rounded(interval, 1)), "keep_latest_k": KEPT_CHECKPOINTS},
+        {"interval": interval, "keep_latest_k": KEPT_CHECKPOINTS},
     )
+    before_decay = interval * int((1 - rules.DECAY_RATIO) * recipe.steps / interval)
+    if before_decay and not recipe.start:
+        reason = "The last save before the decay stays too, so that a longer run or an anneal can branch from it."
+        document.add(reason, {"keep_every": before_decay})
