@@ -14,7 +14,9 @@ from support.runs import before_each_step, is_last_rank, nan_gradient_in_steps, 
 from support.stored import FIXTURES, copy_stored_run
 
 import torchtitan_mini as mini
+from torchtitan_mini.launch.failures import ErrorReport
 from torchtitan_mini.launch.lock import hold_folders
+from torchtitan_mini.utils.errors import DivergedError, UserError
 
 
 def flops_per_token(config, seq_len, vocab=257):
@@ -92,6 +94,17 @@ def test_a_run_whose_loss_stays_high_ends_as_diverged(tmp_path):
     run(settings)
     summary = mini.RunFolder(settings["job.dump_folder"]).summary()
     assert (summary["status"], summary["step"]) == ("diverged", 6)
+
+
+def test_a_failure_during_a_loss_spike_is_no_divergence_so_a_sweep_retries_the_run(tmp_path):
+    folder = mini.RunFolder(tmp_path)
+    folder.write_summary({"status": "running", "step": 9, "diverged_at": 5})
+    folder.record_early_failure("its process was ended by SIGKILL")
+    assert folder.summary()["status"] == "failed"
+    for error, status in [(UserError("the disk is full"), "failed"), (DivergedError("not finite"), "diverged")]:
+        report = ErrorReport.of(error, who="Rank 1")
+        folder.record_failure(report.reason, report.has_given_up)
+        assert folder.summary()["status"] == status
 
 
 def test_a_run_counts_as_running_only_while_a_job_holds_its_folder(tmp_path):

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from torchtitan_mini.runtime.inherited import REPORT_VARIABLE
-from torchtitan_mini.utils.errors import Problem, UserError, is_disk_full, is_transient, lost_contact
+from torchtitan_mini.utils.errors import DivergedError, Problem, UserError, is_disk_full, is_transient, lost_contact
 
 
 class Kind(IntEnum):
@@ -45,6 +45,8 @@ class Failure(NamedTuple):
     activity: str = ""
     """`activity` says what the rank was doing, such as "in step 5", where that is known."""
     status: int = 1
+    has_given_up: bool = False
+    """`has_given_up` says whether the ranks have ended the run because it has diverged."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,6 +61,8 @@ class ErrorReport:
     problems: tuple[Problem, ...] = ()
     """`problems` is empty unless the error is a user's mistake."""
     is_transient: bool = False
+    has_given_up: bool = False
+    """`has_given_up` says whether the error is a DivergedError."""
     rank: int = field(default_factory=lambda: int(os.environ.get("RANK", 0)))
     pid: int = field(default_factory=os.getpid)
     time: float = field(default_factory=time.time)
@@ -95,8 +99,14 @@ class ErrorReport:
             )
         else:
             message = f"{who} failed:\n{''.join(traceback.format_exception(error))}"
-        first_line = reason.partition("\n")[0]
-        return cls(message=message, kind=kind, reason=first_line, problems=problems, is_transient=is_transient(error))
+        return cls(
+            message=message,
+            kind=kind,
+            reason=reason.partition("\n")[0],
+            problems=problems,
+            is_transient=is_transient(error),
+            has_given_up=isinstance(error, DivergedError),
+        )
 
     @classmethod
     def read(cls, file: Path) -> "ErrorReport | None":

@@ -56,7 +56,7 @@ def launch(ranks: int, nodes: Nodes, config: Config) -> int:
         cause = nodes.agree_on_cause(failure._replace(kind=Kind.STOP) if local.signals else failure)
     folder = RunFolder(config.dump_folder) if nodes.own == 0 else None
     if folder and cause.kind != Kind.STOP:
-        folder.record_failure(cause.what)
+        folder.record_failure(cause.what, cause.has_given_up)
     elif folder and local.signals:
         folder.record_stop(local.signals[0])
     if cause.kind != Kind.STOP and (nodes.count > 1 or config.job.max_restarts):
@@ -185,7 +185,8 @@ class _RankSupervisor:
             activity = self.watchdog.activity_of(report.pid)
             what = f"{_sentence(rank_on_host(report.rank), 'failed', activity)}: {report.reason}"
             # An outage of a store is not the step's fault, so it does not count as a repeated failure of that step.
-            failure = Failure(report.kind, report.time, what, "" if report.is_transient else activity)
+            activity = "" if report.is_transient else activity
+            failure = Failure(report.kind, report.time, what, activity, has_given_up=report.has_given_up)
         elif exits:
             failure = self._explain_crash(min(crashes or exits, key=_likelihood_order))
         else:

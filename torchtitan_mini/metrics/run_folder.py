@@ -139,12 +139,15 @@ class RunFolder:
         """Replace run.json in one step, so that a reader never sees a part of it."""
         write_atomically(self.summary_file, json.dumps(summary, indent=2, allow_nan=False) + "\n")
 
-    def record_failure(self, reason: str) -> None:
-        """Record a failure that the ranks could not record, or its true cause. The launcher calls this afterwards."""
+    def record_failure(self, reason: str, has_given_up: bool = False) -> None:
+        """Record a failure that the ranks could not record, or its true cause. The launcher calls this afterwards.
+
+        The run has diverged only if its ranks gave up on it. One that was killed during a loss spike may yet recover.
+        """
         summary = self._summary_without_result()
         if summary and not self.is_in_use():
             # When all ranks give up on a diverged run, the first to exit may get rank 0 killed.
-            status = "failed" if summary.get("diverged_at") is None else "diverged"
+            status = "diverged" if has_given_up else "failed"
             self._amend(summary | {"status": status, "reason": reason})
 
     def record_restart(self, cause: str) -> None:
