@@ -156,6 +156,17 @@ def test_an_answer_that_pandas_wrote_with_a_point_is_an_index(tmp_path):
             opened(write(tmp_path / "rows.jsonl", [row | {"answer": answer}]))
 
 
+@pytest.mark.parametrize("name", ["rows.jsonl.gz", "rows.parquet"])
+def test_the_limit_on_size_holds_for_the_unpacked_rows(tmp_path, monkeypatch, name):
+    monkeypatch.setattr("torchtitan_mini.data.tasks.files.MAX_MIB", 1)
+    row = {"context": "word " * 1000, "choices": ["a", "b"], "answer": 0}
+    assert len(ours(write(tmp_path / name, [row] * 200))) == 200
+    with pytest.raises(UserError, match="is over 1 MiB once it is unpacked"):
+        ours(write(tmp_path / name, [row] * 220))
+    with pytest.raises(UserError, match="has the columns text, url"):
+        ours(write(tmp_path / name, [{"text": row["context"], "url": ""}] * 220))
+
+
 def test_a_bad_row_is_refused_with_its_file_and_line(tmp_path):
     for task, changes, message in [
         ("hellaswag", {"label": "4"}, "label should be one of 0, 1, 2, 3, not '4'"),

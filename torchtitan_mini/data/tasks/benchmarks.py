@@ -153,11 +153,13 @@ BENCHMARKS = (CUSTOM, HELLASWAG, ARC, OPENBOOKQA, PIQA, MMLU, WINOGRANDE, BOOLQ,
 
 def read_prompts(path: Path) -> tuple[Benchmark, list[tuple[str, Prompt]]]:
     """Detect which benchmark a file holds, and return it with each row's location and prompt."""
-    rows = task_rows(path)
-    if not rows:
+    unread = task_rows(path)
+    first = next(unread, None)
+    if first is None:
         raise UserError(f"{path} has no rows")
-    with prefixed(f"{rows[0].where}: "):
-        benchmark = _benchmark_of(rows[0].columns, path)
+    with prefixed(f"{first.where}: "):  # A large file that is no task is refused before the rest of it is read.
+        benchmark = _benchmark_of(first.columns, path)
+    rows = [first, *unread]
     if not any(_has_label(row.columns, benchmark) for row in rows):
         rows = _labelled_from_file(rows, benchmark, path)
     prompts = []

@@ -51,14 +51,18 @@ def task_bytes(path: Path) -> int:
     return sum(file.stat().st_size for file in _files(path))
 
 
-def task_rows(path: Path) -> list[TaskRow]:
-    """Read all rows. Those of a CSV or text file get the columns that the hub's copy of their benchmark has."""
+def task_rows(path: Path) -> Iterator[TaskRow]:
+    """Yield all rows. Those of a CSV or text file get the columns that the hub's copy of their benchmark has."""
     readers = {".csv": _mmlu_rows, ".txt": _lambada_rows}
-    rows: list[TaskRow] = []
+    characters = 0
     for file in _files(path):
         with _opened(file) as source:
-            rows += readers.get(format_of(file) or "", _table_rows)(source)
-    return rows
+            for row in readers.get(format_of(file) or "", _table_rows)(source):
+                # The size of a compressed or a Parquet file says little about the size of its rows.
+                characters += sum(len(str(cell)) for cell in row.columns.values())
+                if characters > MAX_MIB << 20:
+                    raise UserError(f"{path} is over {MAX_MIB} MiB once it is unpacked")
+                yield row
 
 
 def labels_file(path: Path) -> Path:
