@@ -56,10 +56,27 @@ def test_large_runs_lie_between_published_recipes(size, batches, rates):
     assert batches[0] <= rules.batch_tokens(tokens) <= batches[1]
     assert 1024 <= rules.seq_len(int(size), tokens) <= 8192
     assert 8000 <= rules.vocab_size(int(size)) <= 160_000
-    lr = rules.adamw_rates(int(size)).lr
+    lr = rules.adamw_lr(int(size))
     assert rates[0] <= lr <= rates[1]
     assert 0.01 <= rules.weight_decay(lr, round(tokens / rules.batch_tokens(tokens)), tokens / size) <= 1
     assert rules.continuing_lr(int(size), is_chat=True) <= rules.continuing_lr(int(size), is_chat=False) < lr / 2
+
+
+@pytest.mark.parametrize("size", [100e6, 1e9, 8e9])
+def test_muons_rates_lie_between_published_recipes(size):
+    args = define(shape_keys(rules.FAMILY, int(size)), 32768).args
+    tokens = rules.optimal_tokens(int(size), 0)
+    steps = round(tokens / rules.batch_tokens(tokens))
+    lr = rules.muon_lr(args.n_layers, steps)
+    # Moonlight's and Kimi K2's rates are about 0.0035 in this scaling, and modded-nanogpt's is 0.025.
+    assert 0.0035 <= lr <= 0.025
+    # A step decays the weights by 2e-5 in Kimi K2, 3e-5 in Llama 3 and 1.25e-3 in modded-nanogpt.
+    assert 2e-5 <= lr * rules.weight_decay(lr, steps, tokens / size) <= 1.25e-3
+    others = rules.role_lrs(args.dim, steps, "Muon")
+    assert 0.5 <= others["head"] * args.dim <= 3.1  # Llama 3 8B has 1.2, and nanochat 3.1.
+    # The embedding's step over its initial deviation is 0.015 in Llama 3 8B, and 0.2 to 0.3 in nanochat.
+    assert 0.015 <= others["embedding"] / rules.EMBEDDING_STD <= 0.3
+    assert 2e-4 <= others["norm"] <= 4e-3
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -70,8 +87,6 @@ def test_each_family_gets_a_config_whose_rate_scales_every_parameter(family):
     assert size_of(model) == pytest.approx(500e3, rel=0.2)
     assert export_family(model.args, FAMILIES[family]).name == family
     assert not idle_roles(model.roles, config.optimizer)
-    if model.args.norm_placement != "pre":
-        assert "residual" not in config.model.zero_init
 
     groups = assign_groups(model.meta, model.roles, config.optimizer)
     doubled = config.with_values({"optimizer.lr": 2 * config.optimizer.lr}).optimizer

@@ -1,20 +1,31 @@
-"""This module has the numbers of a good run, as pure functions. Each docstring gives its rule's source."""
+"""This module has the numbers of a good run, as pure functions. Each comes with its source.
+
+"Measured" refers to small runs on Python code and on an English dictionary: widths of 32 to 192, 2 to 6 layers, and
+250 to 1,000 steps. Their best values are joined to published ones by power laws, which no large run has checked here.
+"""
 
 import math
 from typing import NamedTuple
 
 import numpy as np
 
+# Measured: Qwen3's norms on queries and keys lower the loss by 1% at these rates.
 FAMILY = "qwen3"
 OPTIMIZERS = ("Muon", "AdamW")
-INIT_GAIN = 1.0
-ZERO_INIT = ("residual", "head")
-DECAY_RATIO = 0.7
+# Measured: a gain of 0.3 beats 0.6 and 1, and a head of zeros beats a random one. Zero projections do not help.
+INIT_GAIN = 0.3
+EMBEDDING_STD = 0.3
+ZERO_INIT = ("head",)
+# Measured: 0.4 to 0.7 are equally good. modded-nanogpt decays over the last 70%.
+DECAY_RATIO = 0.6
+# With this scaling, an update changes a layer's output as much at any width (Bernstein and Newhouse).
 MUON_KWARGS = {"adjust_lr_fn": "original"}
 # The batch grows by at most this factor, until the optimizer takes at most that share of a step.
 MAX_BATCH_GROWTH = 4
 MAX_OPTIMIZER_SHARE = 0.05
 UNDECAYED_ROLES = ("embedding", "norm", "bias")
+# The rates were measured at this length, and only longer runs get lower ones.
+MEASURED_STEPS = 500
 
 
 class Shape(NamedTuple):
@@ -24,16 +35,6 @@ class Shape(NamedTuple):
     head_dim: int
     n_kv_heads: int
     ffn_hidden_dim: float
-
-
-class Rates(NamedTuple):
-    """Rates has the optimizer's settings. A role that `lr_factors` leaves out trains at `lr`."""
-
-    lr: float
-    lr_factors: dict[str, float]
-    embedding_std: float
-    beta1: float = 0.9
-    beta2: float = 0.95
 
 
 def shape(width: int) -> Shape:
@@ -79,31 +80,63 @@ def seq_len(size: int, tokens: float) -> int:
     return _power_of_two(min(4 * size ** (1 / 3), batch_tokens(tokens) / 12), 32, 4096)
 
 
-def muon_rates(width: int) -> Rates:
-    """Return the rates of modded-nanogpt's tuned baseline. Only the head's falls with the width, as in muP."""
-    factors = {"embedding": 10, "head": min(1, 0.2 * 768 / width), "norm": 0.5, "bias": 0.2, "other": 0.2}
-    return Rates(0.02, factors | {"router": min(0.2, 0.05 * 768 / width)}, embedding_std=1.0)
+def rope_theta(seq_len: int) -> float:
+    """Return RoPE's base. It joins the measured 1,000 at a length of 128 to Llama 3's 500,000 at 8,192."""
+    return 0.7 * seq_len**1.5
 
 
-def adamw_rates(size: int) -> Rates:
-    """Return the rate of OLMo's ladder (Bhagia et al.), which falls with the width."""
-    return Rates(min(8e-3, 0.00235 * (size / 108e6) ** (-1 / 3)), {}, embedding_std=0.02)
+def muon_lr(n_layers: int, steps: int) -> float:
+    """Return Muon's rate, which is the same at any width.
+
+    The measured 0.04 falls with depth and length to 0.02 at 12 layers and 3,000 steps, which is nanochat's.
+    """
+    return 0.04 * (n_layers / 2) ** -0.25 * _lengthening(steps) ** -0.15
+
+
+def adamw_lr(size: int) -> float:
+    """Return the matrices' rate in OLMo's ladder (Bhagia et al.), up to the measured best of the smallest models."""
+    return min(6e-3, 0.00235 * (size / 108e6) ** (-1 / 3))
+
+
+def role_lrs(width: int, steps: int, optimizer: str) -> dict[str, float]:
+    """Return Adam's rate for each role other than the blocks' matrices.
+
+    The head's falls with the width as in muP, from the measured 0.04 at 64 to modded-nanogpt's 0.003 at 768. Routers
+    get about OLMoE's rate at its width. Without decay a parameter drifts by its rate times the root of the steps, so
+    the other rates fall by that root. Beside AdamW's slower matrices, half of each was measured.
+    """
+    scale = 1 if optimizer == "Muon" else 0.5
+    by_width = scale / width * _lengthening(steps) ** -0.15
+    by_drift = scale * _lengthening(steps) ** -0.5
+    gains = dict.fromkeys(["norm", "bias", "other"], 0.005 * by_drift)
+    return {"embedding": 0.2 * by_drift, "head": 2.5 * by_width, "router": 0.8 * by_width} | gains
+
+
+def betas(steps: int, optimizer: str) -> tuple[float, float]:
+    """Return Adam's betas. Beside Muon, the first rises from the measured 0.5 of a short run to nanochat's 0.8."""
+    if optimizer != "Muon":
+        return 0.9, 0.95
+    return float(np.interp(math.log2(_lengthening(steps)), [0, 3], [0.5, 0.8])), 0.95
 
 
 def weight_decay(lr: float, steps: int, tokens_per_parameter: float) -> float:
-    """Return the decay with which the weights average over the best share of the run (Bergsma et al., Power Lines)."""
+    """Return the decay with which the weights average over the best share of the run (Bergsma et al., Power Lines).
+
+    Measured: an average over fewer than 1,000 steps does harm.
+    """
     share = 1.084 * tokens_per_parameter**-0.527
-    return 1 / (lr * max(steps * share, 50))
+    return 1 / (lr * max(steps * share, 1000))
 
 
 def warmup_steps(steps: int, optimizer: str) -> int:
-    """Return a short warm-up. AdamW needs the longer one, and Llama's 2,000 steps are enough for any run."""
-    return min(math.ceil(steps * (0.02 if optimizer == "Muon" else 0.1)), 2000)
+    """Return the warm-up. Muon was measured to need about 15 steps. AdamW needs more, up to Llama's 2,000."""
+    tenth = math.ceil(steps / 10)
+    return min(tenth, 15 + steps // 200 if optimizer == "Muon" else 2000)
 
 
 def continuing_lr(size: int, is_chat: bool) -> float:
     """Return a fraction of the pretraining rate. At 8B it is near Code Llama's for text, and Alpaca's for chats."""
-    return adamw_rates(size).lr / (30 if is_chat else 10)
+    return adamw_lr(size) / (30 if is_chat else 10)
 
 
 def continuing_epochs(corpus_tokens: int, is_chat: bool) -> int:
@@ -116,6 +149,10 @@ def continuing_epochs(corpus_tokens: int, is_chat: bool) -> int:
 def validation_tokens(tokens: float) -> float:
     """Return a hundredth of the run, within limits that give a steady loss at little cost."""
     return min(max(tokens / 100, 2**16), 2**23)
+
+
+def _lengthening(steps: int) -> float:
+    return max(steps / MEASURED_STEPS, 1)
 
 
 def _power_of_two(value: float, least: int, most: int) -> int:

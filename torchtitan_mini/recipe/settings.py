@@ -93,29 +93,30 @@ def _add_model(document: Document, recipe: Recipe) -> None:
     if recipe.data.is_chat and can_mask:
         document.add("Conversations share a sequence, and must not see each other.", {"document_masking": True})
     if not recipe.start:
+        _add_rope(document, recipe)
         _add_initialization(document, recipe)
 
 
-def _rates(recipe: Recipe) -> rules.Rates:
+def _add_rope(document: Document, recipe: Recipe) -> None:
     args = recipe.model.args
-    rates = rules.muon_rates(args.dim) if recipe.optimizer == "Muon" else rules.adamw_rates(recipe.active_size)
-    if not args.scale_embeddings:
-        return rates
-    # The model multiplies the embedding by this factor, and so its initial values and its updates too.
-    scale = math.sqrt(args.dim)
-    factors = rates.lr_factors | {"embedding": rates.lr_factors.get("embedding", 1) / scale}
-    return rates._replace(lr_factors=factors, embedding_std=rates.embedding_std / scale)
+    # A family with two bases keeps its own.
+    if any(layer.has_rope for layer in args.layers) and not args.rope_local_theta:
+        theta = rounded(rules.rope_theta(recipe.data.seq_len))
+        document.add("RoPE's base suits the length of a sequence.", {"rope_theta": theta})
+
+
+def _embedding_scale(recipe: Recipe) -> float:
+    """Return the factor by which the model multiplies its embedding, and so its initial values and updates too."""
+    args = recipe.model.args
+    return math.sqrt(args.dim) if args.scale_embeddings else 1
 
 
 def _add_initialization(document: Document, recipe: Recipe) -> None:
     document.add(
         "Each projection starts at this gain over the root of its fan-in, and the embedding at this deviation.",
-        {"init_gain": rules.INIT_GAIN, "init_std": rounded(_rates(recipe).embedding_std)},
+        {"init_gain": rules.INIT_GAIN, "init_std": rounded(rules.EMBEDDING_STD / _embedding_scale(recipe))},
     )
-    # A norm after a sublayer would blow its first small outputs up to full size.
-    has_output_norms = recipe.model.args.norm_placement != "pre"
-    zero = [kind for kind in rules.ZERO_INIT if not (kind == "residual" and has_output_norms)]
-    document.add("These projections start at 0, so that training has no noise to undo.", {"zero_init": zero})
+    document.add("The head starts at 0, so that training has no noise to undo.", {"zero_init": list(rules.ZERO_INIT)})
 
 
 def _source_keys(source: Source) -> dict[str, str]:
@@ -144,21 +145,25 @@ def _add_training(document: Document, recipe: Recipe) -> None:
 
 
 def _add_optimizer(document: Document, recipe: Recipe) -> None:
-    rates = _rates(recipe)
-    lr = rounded(rates.lr)
+    args = recipe.model.args
     document.table("optimizer")
     if recipe.optimizer == "Muon":
         kwargs = {f"kwargs.{key}": value for key, value in rules.MUON_KWARGS.items()}
         reason = "Muon trains the blocks' matrices, with updates that are scaled so that one rate suits every width."
         document.add(reason, {"name": "Muon"} | kwargs)
+        lr = rounded(rules.muon_lr(args.n_layers, recipe.steps))
     else:
         document.add("AdamW's best rate falls as the model grows.", {"name": "AdamW"})
+        lr = rounded(rules.adamw_lr(recipe.active_size))
     document.add("The groups' rates are multiples of this one, so it scales the whole recipe.", {"lr": lr})
-    document.add("These are the decay rates of Adam's moments.", {"beta1": rates.beta1, "beta2": rates.beta2})
+    beta1, beta2 = rules.betas(recipe.steps, recipe.optimizer)
+    document.add("These are the decay rates of Adam's moments.", {"beta1": rounded(beta1), "beta2": beta2})
     decay = rules.weight_decay(lr, recipe.steps, recipe.tokens / (recipe.active_size + recipe.head_size))
     reason = "With this decay, the weights average over the share of the run that is best at its length."
     document.add(reason, {"weight_decay": rounded(decay)})
-    _add_groups(document, recipe, rates.lr_factors)
+    role_lrs = rules.role_lrs(args.dim, recipe.steps, recipe.optimizer)
+    role_lrs["embedding"] /= _embedding_scale(recipe)
+    _add_groups(document, recipe, {role: role_lr / lr for role, role_lr in role_lrs.items()})
     document.table("lr_scheduler")
     document.add(
         "After a short warm-up, the rate stays at its peak, and then falls linearly to 0 over this share of the run.",
