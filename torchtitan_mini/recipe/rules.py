@@ -135,8 +135,9 @@ def warmup_steps(steps: int, optimizer: str) -> int:
 
 
 def continuing_lr(size: int, is_chat: bool) -> float:
-    """Return a fraction of the pretraining rate. At 8B it is near Code Llama's for text, and Alpaca's for chats."""
-    return adamw_lr(size) / (30 if is_chat else 10)
+    """Return a gentle rate. For chats it is Alpaca's 2e-5 at 8B, and rises to about SmolLM2's in small models."""
+    chat_lr = 2e-5 * (size / 8e9) ** -0.5
+    return min(chat_lr if is_chat else 3 * chat_lr, 0.4 * adamw_lr(size))
 
 
 def continuing_epochs(corpus_tokens: int, is_chat: bool) -> int:
