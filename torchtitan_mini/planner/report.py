@@ -16,7 +16,7 @@ from torchtitan_mini.planner.estimate import capacity
 from torchtitan_mini.planner.layouts import Choice, lanes_needed
 from torchtitan_mini.planner.request import PlanRequest
 from torchtitan_mini.planner.search import Found, Search
-from torchtitan_mini.planner.timing import unknown_operators
+from torchtitan_mini.planner.timing import unknown_operators, update_share
 from torchtitan_mini.planner.trace import left_out
 from torchtitan_mini.planner.tracker import HOST, KINDS
 from torchtitan_mini.runtime.device import GIB
@@ -65,6 +65,8 @@ def make_report(request: PlanRequest, with_search: bool) -> dict[str, Any]:
     if request.has_time:
         costs = phase_costs(request, plans)
         report |= costs[fullest] | run_cost(request, costs)
+        if report["is_predicted"]:
+            report["optimizer_share"] = update_share(spec, result.ledgers, request.cluster)
         by_step = {phase.step + 1: cost for phase, cost in zip(recipe.remaining, costs, strict=True)}
         for row in rows:
             row |= by_step.get(row["first_step"], {})

@@ -59,6 +59,8 @@ def _time_lines(report: dict[str, Any]) -> Iterator[str]:
     for name, seconds in (parts | {"step": report["step_seconds"]}).items():
         if seconds:
             yield f"  {name.replace('_', ' '):23}{1000 * seconds:14,.1f} ms"
+    if report["is_predicted"]:
+        yield f"The optimizer, with the clipping, takes {report['optimizer_share']:.1%} of that."
     yield (
         f"\nThat is {report['tokens_per_second_per_gpu']:,.0f} tokens/s a GPU, and an MFU of {report['mfu']:.1f}% of "
         f"{report['peak_tflops']:,g} TFLOP/s."
