@@ -51,7 +51,8 @@ def test_a_best_size_that_noise_decides_is_called_undetermined(tmp_path):
     noise = np.random.default_rng(0).normal(1, 0.02, len(RUNS))
     rows = [f"{n},{d},{true_loss(1e9, d) * factor}\n" for (n, d), factor in zip(RUNS, noise, strict=True)]
     (tmp_path / "runs.csv").write_text("parameters,tokens,loss\n" + "".join(rows))
-    assert "do not determine the best size" in command("fit", tmp_path / "runs.csv", "--budget", "1e22")
+    text = command("fit", tmp_path / "runs.csv", "--budget", "1e22")
+    assert "do not determine the best size" in text and "The best run" not in text
 
 
 def test_the_largest_runs_are_predicted_without_having_been_seen(tmp_path):

@@ -48,7 +48,7 @@ def _parser() -> argparse.ArgumentParser:
         epilog="Any --section.key value applies to all runs. NGPU sets the ranks of each run.",
         allow_abbrev=False,
     )
-    parser.add_argument("files", nargs="+", metavar="FILE", help="a config file or a preset")
+    parser.add_argument("files", nargs="+", metavar="FILE", help="a config file, a folder of them, or a preset")
     parser.add_argument("--out", required=True, type=local_path, metavar="DIR", help="gets a folder for each run")
     parser.add_argument(
         "--vary",

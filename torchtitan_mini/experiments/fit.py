@@ -95,7 +95,7 @@ def make_report(
     held_out = _predict_the_largest(ladder.points)
     best = _best_for_budget(ladder, law, budget) if budget else None
     notes = [*ladder.notes, *_warnings(ladder, law, has_held_out=bool(held_out))]
-    if budget and not knows_best_size(ladder, law, budget / ladder.flops_factor):
+    if best and not best["is_determined"]:
         notes.append("These runs do not determine the best size for that budget. Add more sizes, or more seeds.")
     return {
         **{name: interval.value for name, interval in constants.items()},
@@ -219,6 +219,7 @@ def _best_for_budget(ladder: Ladder, law: ScalingLaw, flops: float) -> Report:
         "flops_per_parameter_and_token": ladder.flops_factor,
         **_prediction(ladder, law, best["parameters"].value, best["tokens"].value),
         "non_embedding_parameters": ladder.non_embedding_parameters(best["parameters"].value),
+        "is_determined": knows_best_size(ladder, law, flops / ladder.flops_factor),
         "parameters_low": round(best["parameters"].low),
         "parameters_high": round(best["parameters"].high),
     }

@@ -16,6 +16,7 @@ from torchtitan_mini.config.load import config_from, load_config, to_toml
 from torchtitan_mini.config.schema import Config
 from torchtitan_mini.experiments.runs import SEED_KEY, differing_keys, format_setting, run_folders_in, settings_of
 from torchtitan_mini.metrics.run_folder import RunFolder
+from torchtitan_mini.storage.paths import user_path
 from torchtitan_mini.utils.errors import Problem, Problems, UserError, raise_if_any
 
 MAX_RUNS = 1000
@@ -84,6 +85,7 @@ def parse_axis(argument: str) -> Axis:
 def expand(files: Sequence[str], axes: Sequence[Axis], seeds: int | None, flags: Mapping[str, Any]) -> list[Variant]:
     """Return a checked config for each file, combination and seed. The flags apply to all of them."""
     raise_if_any(_key_problems([axis.key for axis in axes], seeds, flags))
+    files = [file for name in files for file in _config_files(name)]
     count = len(files) * math.prod(len(axis.values) for axis in axes) * (seeds or 1)
     if count > MAX_RUNS:
         raise UserError(f"This sweep has {count:,} runs, and may have at most {MAX_RUNS:,}")
@@ -144,6 +146,13 @@ def raise_named(problems: Mapping[Problem, str]) -> None:
     """Raise the problems, each with the name of the first run that has it."""
     named = [problem.with_prefix(f"[{name}] ") for problem, name in problems.items()]
     raise_if_any(named[:PROBLEMS_TO_NAME])
+
+
+def _config_files(name: str) -> list[str]:
+    """Return the TOML files directly in a folder, such as a ladder from `init`, or else the name itself."""
+    folder = user_path(name)
+    files = sorted(folder.glob("[!.]*.toml")) if name and folder.is_dir() else []
+    return list(map(str, files)) or [name]
 
 
 def _split_values(text: str) -> list[str]:

@@ -97,7 +97,7 @@ def fit_as_text(report: dict[str, Any]) -> str:
     if report["predictions"]:
         parts.append(f"Predictions:\n{_prediction_table(report['predictions'])}")
     best = report["budget"]
-    if best:
+    if best and best["is_determined"]:
         sizes = f"{format_amount(best['parameters_low'])} to {format_amount(best['parameters_high'])}"
         factor = f"{best['flops_per_parameter_and_token']:.2g} for each parameter and token"
         title = f"The best run for {best['flops']:.3g} FLOPs, at {factor}:"
