@@ -4,6 +4,7 @@ import json
 import random
 import re
 import shlex
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -91,7 +92,10 @@ def test_a_ladder_shares_its_tokenizer_and_validation_and_overwrites_no_tokenize
     epochs = float(re.findall(r"([\d.]+)\s+epochs", printed)[-1])
     assert epochs == pytest.approx(9e6 / corpus.cut, rel=0.1)
     _, name, *flags = shlex.split(printed.partition("Next:")[2])
-    assert all(each in command(name, *flags, "--dry-run") for each in names)
+    listed = command(name, *flags, "--dry-run")
+    assert all(each in listed for each in names)
+    of_folder = command(name, "ladder", *flags[-2:], "--dry-run")
+    assert sorted(of_folder.splitlines()) == sorted(listed.splitlines())
 
 
 @pytest.mark.parametrize(
@@ -150,6 +154,21 @@ def test_conversations_stay_whole_or_the_user_is_told(tmp_path):
     flags = "--data chat.jsonl --tokenizer tokenizer --size 20K"
     assert "are cut" not in init(f"a.toml {flags}")
     assert "of over 16 tokens are cut" in init(f"b.toml {flags} --seq-len 16")
+
+
+@pytest.mark.parametrize(
+    ("data", "context", "seq_len"),
+    [("text.txt", 64, 64), ("text.txt", 8192, 1024), ("chat.jsonl", 64, 1024)],
+)
+def test_a_trained_model_keeps_a_long_context_and_sees_whole_conversations(data, context, seq_len, tmp_path):
+    chat_tokenizer(tmp_path / "model")
+    args = model_args(ModelConfig(n_layers=2), 320)
+    Path("model/config.json").write_text(json.dumps(write_config(args, FAMILIES["llama3"], context)))
+    Path("text.txt").write_text(prose(40_000), encoding="utf-8")
+    long = [{"role": "user", "content": prose(200)}, {"role": "assistant", "content": prose(70)}]
+    Path("chat.jsonl").write_text(jsonl([*conversations(30), long], "messages"))
+    assert "are cut" not in init(f"a.toml --data {data} --from model")
+    assert load_config("a.toml").training.seq_len == seq_len
 
 
 REFUSALS = {
@@ -213,6 +232,21 @@ def test_a_budget_is_spent_and_not_exceeded():
     assert report["fits"] and 0.0095 <= report["gpu_hours"] <= 0.01
     assert 8 <= report["total_tokens"] / report["parameters"] <= 60
     assert f"costs {report['cost']:,.2f}" in " ".join(printed.split())
+    assert f"optimizer takes {report['optimizer_share']:.1%}" in printed
+
+
+@pytest.mark.parametrize(("waits_for_host", "advice"), [(True, "with --gpus 1, the share is 3.8%"), (False, "")])
+def test_fewer_gpus_are_advised_only_if_the_optimizer_then_takes_less(waits_for_host, advice, monkeypatch):
+    def on_gpus(recipe, machine):
+        passes = recipe.batch_size / recipe.best_batch_size / machine.gpus
+        update = 0.16 if waits_for_host else 1 / machine.gpus
+        choice = layout.Choice(layout.Layout(shard=machine.gpus), 1, recipe.batch_size, "none")
+        return replace(recipe, choice=choice, timing=layout.Timing(passes + update, update / (passes + update))), None
+
+    monkeypatch.setattr(layout, "_on_gpus", on_gpus)
+    printed = " ".join(init(f"a.toml {BYTES} --size 20K --tokens 20M --gpus 8 --card H100").split())
+    assert "A larger batch would lower that share" in printed
+    assert advice in printed and ("--gpus" in printed) == waits_for_host
 
 
 @pytest.mark.exhaustive
@@ -221,7 +255,7 @@ def test_a_budget_is_spent_and_not_exceeded():
 def test_a_file_fits_its_cards_and_the_optimizer_takes_little_of_a_step(size, family, gpus):
     printed = init(f"a.toml --data builtin --size {size} --family {family} --card H100 --gpus {gpus}")
     report = plan({"job.config_file": "a.toml"}, f"--gpus {gpus} --card H100", "--json")
-    assert report["fits"]
+    assert report["fits"] and report["optimizer_share"] <= 0.05
     assert float(re.search(r"optimizer takes ([\d.]+)%", printed)[1]) <= 5
 
 

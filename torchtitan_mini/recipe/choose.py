@@ -19,7 +19,7 @@ from torchtitan_mini.planner.cost import phase_costs
 from torchtitan_mini.planner.request import resolve_request
 from torchtitan_mini.recipe import rules
 from torchtitan_mini.recipe.budget import best_run, within_budget
-from torchtitan_mini.recipe.layout import Machine, fit_to, require_room
+from torchtitan_mini.recipe.layout import Machine, fit_to, on_fewer_gpus, require_room
 from torchtitan_mini.recipe.recipe import Data, Recipe, Start, active_size, rounded
 from torchtitan_mini.recipe.settings import document_of
 from torchtitan_mini.recipe.shapes import MAX_SIZE, MIN_SIZE, define, shape_keys
@@ -38,6 +38,8 @@ MAX_HOLDOUT = 0.25
 MIN_HELD_SEQUENCES = 4
 # Long conversations are cut at this length.
 CHAT_SEQ_LEN = 4096
+# A trained model goes on with sequences of at least this length, if its context and the data allow.
+CONTINUING_SEQ_LEN = 1024
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,6 +85,8 @@ class Chosen(NamedTuple):
     recipe: Recipe
     gpu_hours: float | None
     """`gpu_hours` is what `plan` predicts for the file. A CPU's time is not predicted."""
+    on_fewer_gpus: Recipe | None = None
+    """`on_fewer_gpus` is the same run on fewer GPUs, if the optimizer would take much less of a step there."""
 
 
 def choose(request: Request, machine: Machine) -> list[Chosen]:
@@ -175,7 +179,10 @@ def _continuing(request: Request, sample: Survey) -> list[Recipe]:
     with prefixed("--data: "):
         length = sample.tokenized(vocabulary.tokenizer)
     context = weights.model_keys.get("context_length") or CHAT_SEQ_LEN
-    usual = min(rules.seq_len(active_size(model), max(request.lengths, default=length.tokens)), context)
+    if sample.is_chat:  # An answer that is cut off from its question does more harm than unseen positions.
+        context = max(context, CONTINUING_SEQ_LEN)
+    by_rule = rules.seq_len(active_size(model), max(request.lengths, default=length.tokens))
+    usual = min(max(by_rule, CONTINUING_SEQ_LEN), context)
     seq_len = request.seq_len or _fitting_seq_len(usual, length, min(context, CHAT_SEQ_LEN))
     data = Data(request.source, vocabulary, seq_len, sample.is_chat, length.tokens)
     data = _split(data, sample, length, max(request.lengths, default=length.tokens))
@@ -244,7 +251,7 @@ def _finish(draft: Recipe, file: Path, request: Request, machine: Machine) -> Ch
         )
     planned = resolve_request(document_of(recipe).config(), machine.hardware)
     gpu_hours = phase_costs(planned, [(planned.specs[0], estimate)])[0]["gpu_hours"] if estimate else None
-    return Chosen(file, recipe, gpu_hours)
+    return Chosen(file, recipe, gpu_hours, None if request.is_ladder else on_fewer_gpus(recipe, machine))
 
 
 def _tokenizer_path(request: Request) -> Path:

@@ -138,6 +138,24 @@ def fit_to(recipe: Recipe, machine: Machine) -> tuple[Recipe, Estimate | None]:
         recipe = replace(recipe, batch_size=size, batch_reason=reason, choice=None)
 
 
+def on_fewer_gpus(recipe: Recipe, machine: Machine) -> Recipe | None:
+    """Return the recipe for so few GPUs that its optimizer takes little of a step, if that is needed and helps.
+
+    It helps where the update waits for the host or the network. Its arithmetic is shared out just as the passes' is.
+    """
+    share = recipe.timing.optimizer_share if recipe.timing else 0
+    if share <= rules.MAX_OPTIMIZER_SHARE or machine.gpus == 1:
+        return None
+    enough = machine.gpus * rules.MAX_OPTIMIZER_SHARE * (1 - share) / share
+    gpus = 2 ** max(math.floor(math.log2(enough)), 0)
+    try:
+        fewer, _ = fit_to(replace(recipe, choice=None), replace(machine, hardware=replace(machine.hardware, gpus=gpus)))
+    except TooLarge:
+        return None
+    assert fewer.timing
+    return fewer if fewer.timing.optimizer_share <= max(rules.MAX_OPTIMIZER_SHARE, share / 2) else None
+
+
 def _on_cpu(recipe: Recipe, machine: Machine) -> Recipe:
     """Choose the largest local batch that is sure to fit, and that leaves work for a second rank."""
     per_rank = recipe.batch_size // machine.gpus

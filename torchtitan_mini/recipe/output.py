@@ -81,18 +81,33 @@ def _run_lines(chosen: Chosen, machine: Machine) -> Iterator[str]:
     if chosen.gpu_hours:
         yield f"  {_time_line(chosen.gpu_hours, machine)}"
     if recipe.timing:
-        share = recipe.timing.optimizer_share
-        advice = ", since each GPU has little else to do" if share > rules.MAX_OPTIMIZER_SHARE else ""
-        yield f"  The optimizer takes {share:.1%} of a step{advice}."
+        yield f"  The optimizer takes {recipe.timing.optimizer_share:.1%} of a step.{_optimizer_advice(chosen)}"
     if recipe.batch_size > rules.MAX_BATCH_GROWTH * recipe.best_batch_size:
         yield f"  The best batch has {recipe.best_batch_size:,} sequences, so fewer ranks would reach a lower loss."
+
+
+def _is_optimizer_slow(recipe: Recipe) -> bool:
+    return recipe.timing is not None and recipe.timing.optimizer_share > rules.MAX_OPTIMIZER_SHARE
+
+
+def _optimizer_advice(chosen: Chosen) -> str:
+    if not _is_optimizer_slow(chosen.recipe):
+        return ""
+    advice = " A larger batch would lower that share, but raise the loss."
+    fewer = chosen.on_fewer_gpus
+    if fewer and fewer.timing and fewer.choice:
+        advice += (
+            f" This run is too small for its GPUs: with --gpus {fewer.choice.layout.world_size}, the share is "
+            f"{fewer.timing.optimizer_share:.1%}, at a batch of {fewer.batch_size:,}."
+        )
+    return advice
 
 
 def _table(chosen: list[Chosen], machine: Machine) -> list[str]:
     """Return a row for each run of a ladder."""
     header = ["file", "layers", "width", "size", "all parameters", "tokens", "epochs", "batch", "steps"]
     rows = [[*header, "GPU-hours", "optimizer"] if machine.card.is_gpu else header]
-    for file, recipe, gpu_hours in chosen:
+    for file, recipe, gpu_hours, _ in chosen:
         args = recipe.model.args
         amounts = map(format_amount, (recipe.size, recipe.model.parameter_count, recipe.tokens))
         row = [str(file), str(args.n_layers), f"{args.dim:,}", *amounts, f"{rounded(recipe.epochs):,.10g}"]
@@ -109,6 +124,11 @@ def _ladder_lines(chosen: list[Chosen], machine: Machine) -> Iterator[str]:
     yield _data_line(longest, "the longest run takes")
     if machine.card.is_gpu:
         yield _time_line(sum(each.gpu_hours or 0 for each in chosen), machine)
+    if machine.gpus > 1 and any(_is_optimizer_slow(each.recipe) for each in chosen):
+        yield (
+            f"The optimizer takes over {rules.MAX_OPTIMIZER_SHARE:.0%} of some runs' steps. Small runs cost less with "
+            "fewer --gpus, and `sweep --jobs` trains several at a time."
+        )
 
 
 def _time_line(gpu_hours: float, machine: Machine) -> str:
