@@ -46,6 +46,8 @@ def best_run(recipe_of: RecipeOf, gpu_hours: float, machine: Machine) -> tuple[i
     def rough_speed(index: int) -> float:
         """Return the tokens a second of one size, or 0 if it does not fit."""
         recipe = recipe_of(SIZES[index], None).batched_for(machine.gpus)
+        # At its best batch, a small model waits for its host. `fit_to` would raise that batch.
+        recipe = replace(recipe, batch_size=rules.MAX_BATCH_GROWTH * recipe.batch_size)
         spec = spec_of(recipe, machine)
         if state_share(spec, machine) > STATE_SHARE:
             return 0
