@@ -9,7 +9,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support.corpora import chat_tokenizer, conversations, jsonl, prose
+import tokenizers
+from support.corpora import CHATML, chat_tokenizer, conversations, jsonl, prose
 from support.experiments import command
 from support.init import init
 from support.plans import plan
@@ -22,7 +23,7 @@ from torchtitan_mini.convert.hf_config import write_config
 from torchtitan_mini.data import load_tokenizer
 from torchtitan_mini.metrics.run_folder import RunFolder
 from torchtitan_mini.model.families import FAMILIES, model_args
-from torchtitan_mini.recipe import choose, layout
+from torchtitan_mini.recipe import choose, layout, rules
 from torchtitan_mini.runtime.device import GIB, Card
 from torchtitan_mini.utils.errors import UserError
 
@@ -71,7 +72,8 @@ def test_the_printed_command_trains_and_its_model_can_be_continued_and_fine_tune
         config = phase.spec.config
         assert least < config.training.steps * phase.spec.global_batch_size / corpus.sequences < most
         assert phase.initial and phase.tokenizer.fingerprint == load_tokenizer(tokenizer).fingerprint
-        assert config.optimizer.name == "AdamW" and config.optimizer.lr < 2e-3 and config.lr_scheduler.warmup_steps
+        assert config.optimizer.name == "AdamW" and config.lr_scheduler.warmup_steps
+        assert config.optimizer.lr < rules.adamw_lr(30_000) / 2
         assert config.model.document_masking == corpus.is_chat
         assert not re.search("init_|zero_", Path(file).read_text("utf-8"))
 
@@ -168,11 +170,37 @@ def test_a_trained_model_keeps_a_long_context_and_sees_whole_conversations(data,
     long = [{"role": "user", "content": prose(200)}, {"role": "assistant", "content": prose(70)}]
     Path("chat.jsonl").write_text(jsonl([*conversations(30), long], "messages"))
     assert "are cut" not in init(f"a.toml --data {data} --from model")
-    assert load_config("a.toml").training.seq_len == seq_len
+    training = load_config("a.toml").training
+    assert training.seq_len == seq_len and training.global_batch_size > 1
+
+
+@pytest.mark.parametrize(("data", "new_rows"), [("text.txt", 0), ("chat.jsonl", 1)])
+def test_an_added_token_gets_a_row_only_if_the_data_uses_it(data, new_rows, tmp_path):
+    chat_tokenizer(tmp_path / "model", template=CHATML.replace("<|start|>", "<|turn|>"))
+    tokenizer = tokenizers.Tokenizer.from_file("model/tokenizer.json")
+    known = tokenizer.get_vocab_size()
+    tokenizer.add_special_tokens(["<|turn|>"])
+    tokenizer.save("model/tokenizer.json")
+    args = model_args(ModelConfig(n_layers=2), known)
+    Path("model/config.json").write_text(json.dumps(write_config(args, FAMILIES["llama3"])))
+    Path("chat.jsonl").write_text(jsonl(conversations(30), "messages"))
+    init(f"a.toml --data {data} --from model")
+    assert load_config("a.toml").model.vocab_size == known + new_rows
+
+
+def test_another_number_of_ranks_is_told_which_local_batch_keeps_the_run():
+    init(f"a.toml {BYTES} --size 20K")
+    with pytest.raises(UserError, match=r"With training\.local_batch_size 3, the global batch can stay"):
+        launched("a.toml", ranks=4)
+    phase = check_at_launch({"job.config_file": "a.toml", "training.local_batch_size": 3}, 4)
+    assert phase.spec.global_batch_size == load_config("a.toml").training.global_batch_size
 
 
 REFUSALS = {
     f"text.txt {BYTES} --size 1M": "text.txt exists",
+    f"text.txt/a.toml {BYTES} --size 1M": "text.txt is a file, and not a folder",
+    f"runs/ {BYTES} --size 1M": "such as runs/run.toml",
+    f"new/{'long' * 80}.toml {BYTES} --size 20K": "name too long",
     "a.toml --data absent --size 1M": "--data: .*absent",
     "a.toml --data empty.txt --size 1M": "empty.txt is empty",
     "a.toml --data chat.jsonl --size 1M": "chat template",

@@ -126,7 +126,10 @@ def _check(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> No
         parser.error("--from brings its own family. Leave --family out")
     if arguments.eos_id is not None and not (arguments.tokenizer or arguments.start):
         parser.error("--eos-id is one of a tokenizer's ids. Name that with --tokenizer")
-    if max(len(arguments.size), 1) * max(len(arguments.tokens), 1) > MAX_FILES:
+    runs = max(len(arguments.size), 1) * max(len(arguments.tokens), 1)
+    if runs == 1 and (arguments.out.endswith(os.sep) or os.path.isdir(arguments.out)):
+        parser.error(f"OUT is a folder. For one run, name a file, such as {os.path.join(arguments.out, 'run.toml')}")
+    if runs > MAX_FILES:
         parser.error(f"--size and --tokens may give at most {MAX_FILES} runs")
     if (arguments.seq_len or 0) > MAX_SEQ_LEN:
         parser.error(f"--seq-len can be at most {MAX_SEQ_LEN:,}")

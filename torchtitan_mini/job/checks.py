@@ -35,6 +35,7 @@ from torchtitan_mini.parallel.layout import Layout, expert_problems, resolve_lay
 from torchtitan_mini.parallel.stages import KEY, split_stages
 from torchtitan_mini.runtime.device import Card
 from torchtitan_mini.storage.paths import user_path
+from torchtitan_mini.utils.divisors import divisors
 from torchtitan_mini.utils.errors import Problem, Problems, collect_problems, prefixed, raise_if_any
 
 
@@ -281,9 +282,13 @@ def _batch_problems(config: Config, layout: Layout) -> Iterator[str]:
     total = config.training.batch_size_on(layout.data_parallel)
     at_once = local * layout.data_parallel
     if total % at_once:
+        advice = ""
+        if total % layout.data_parallel == 0:
+            fitting = divisors(total // layout.data_parallel, local)[-1]
+            advice = f". With training.local_batch_size {fitting}, the global batch can stay"
         yield (
             f"training.global_batch_size: {total} is not a multiple of {at_once}, which is training.local_batch_size "
-            f"{local} x the data-parallel degree {layout.data_parallel}"
+            f"{local} x the data-parallel degree {layout.data_parallel}{advice}"
         )
     elif total > at_once and config.optimizer.early_step_in_backward:
         yield (

@@ -105,6 +105,9 @@ def _check(request: Request, machine: Machine) -> None:
         for file in request.files
         if os.path.lexists(file)
     ]
+    problems += [
+        f"OUT: {folder} is a file, and not a folder" for folder in request.files[0].parents if os.path.isfile(folder)
+    ]
     if request.family and request.family not in FAMILIES:
         problems.append(f"--family: should be one of {', '.join(FAMILIES)}, not {request.family!r}")
     if not all(MIN_SIZE <= size <= MAX_SIZE for size in request.sizes):
@@ -174,10 +177,14 @@ def _continuing(request: Request, sample: Survey) -> list[Recipe]:
             raise UserError(f"{weights.name} does not record its shape. Set checkpoint.initial_load_path in a preset")
     vocabulary = existing_vocabulary(request.tokenizer, request.eos_id, sample, weights)
     assert vocabulary
-    keys = {"name": weights.family.name} | weights.model_keys | {"vocab_size": vocabulary.rows}
-    model = define(keys, vocabulary.rows)
     with prefixed("--data: "):
         length = sample.tokenized(vocabulary.tokenizer)
+    # Some published tokenizers have ids without a row, which no text uses. So only the data can call for new rows.
+    if vocabulary.tokenizer and length.largest_id >= vocabulary.rows:
+        reason = "The embedding grows, since the data uses tokens that were added to the model's tokenizer."
+        vocabulary = replace(vocabulary, rows=vocabulary.tokenizer.vocab_size, reason=reason)
+    keys = {"name": weights.family.name} | weights.model_keys | {"vocab_size": vocabulary.rows}
+    model = define(keys, vocabulary.rows)
     context = weights.model_keys.get("context_length") or CHAT_SEQ_LEN
     if sample.is_chat:  # An answer that is cut off from its question does more harm than unseen positions.
         context = max(context, CONTINUING_SEQ_LEN)

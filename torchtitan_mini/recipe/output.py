@@ -31,7 +31,10 @@ def write_files(chosen: list[Chosen]) -> None:
         contents[Path(vocabulary.path)] = vocabulary.content
     with ExitStack() as undo:
         for path, content in contents.items():
-            path.parent.mkdir(parents=True, exist_ok=True)
+            for folder in reversed(path.parents):
+                if not folder.is_dir():
+                    folder.mkdir(exist_ok=True)
+                    undo.callback(folder.rmdir)
             with errors_name(path), path.open("xb") as file:
                 undo.callback(path.unlink)
                 file.write(content)

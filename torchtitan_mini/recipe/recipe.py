@@ -93,7 +93,9 @@ class Recipe:
     @property
     def best_batch_size(self) -> int:
         """Return the rule's batch, as the nearest number of sequences that is a power of two or three times one."""
-        wanted = max(rules.batch_tokens(self.tokens) / self.data.seq_len, 1)
+        # A trained model keeps long sequences even in a short run, and no step should be left to just one of them.
+        least = 2 if self.start else 1
+        wanted = max(rules.batch_tokens(self.tokens) / self.data.seq_len, least)
         power = 2 ** int(math.log2(wanted))
         sizes = [power, 2 * power] if power < 4 else [power, power * 3 // 2, 2 * power]
         return min(sizes, key=lambda size: abs(math.log(size / wanted)))

@@ -71,7 +71,7 @@ class Survey:
         total = len(tokens) * self.characters / sum(map(characters_in, rows))
         if tokenizer and isinstance(rows[0], str):
             total += self.documents * (len(tokenizer.prefix) + 1)
-        return TokenCount(total / self.share_read, tokens if self.is_chat else None)
+        return TokenCount(total / self.share_read, tokens if self.is_chat else None, int(ids_of(tokens).max(initial=0)))
 
 
 @dataclass(frozen=True)
@@ -81,6 +81,8 @@ class TokenCount:
     tokens: float
     conversations: np.ndarray | None
     """`conversations` has the tokens of a sample, if the source holds conversations."""
+    largest_id: int
+    """`largest_id` is that of the sample."""
 
     @property
     def longest_conversation(self) -> int:
