@@ -20,7 +20,6 @@ import math
 import os
 import platform
 import re
-import shlex
 import shutil
 import signal
 import subprocess
@@ -60,12 +59,11 @@ ABSOLUTE_TOLERANCE = 1e-6
 SHORT = {"seq_len = 128": "seq_len = 16"}
 THIN = {"dim = 64": "dim = 32", "n_layers = 2": "n_layers = 1"}
 SMALL_HOLDOUT = {"holdout = 0.002": "holdout = 0.0001"}
-ONE_PASS = {"local_batch_size = 4": "local_batch_size = 8"}
 SMALLER = {
-    "first-model": SHORT | ONE_PASS | {"[a-z]*.py": "[a-c]*.py", "dim = 128": "dim = 32", "0.02": "0.002"},
+    "first-model": {"[a-z]*.py": "a*.py", "200K": "2K", "150M": "1M"},
     "continue-a-model": {},
-    "experiments": {"200K,400K,800K": "1K,2K,3K", "128K": "2K", "32K": "1K", "1.88M": "4K"}
-    | {"[a-z]*.py": "[a-c]*.py", ",3e-2,1e-1": "", " dim48.toml": "", "n_layers = 2": "n_layers = 1"},
+    "experiments": {"[a-b]*.py": "ab*.py", "--seq-len 32": "--seq-len 128"}
+    | {"25K,50K,100K": "1K,2K,3K", "-25K": "-1K", "200K": "4K"},
     "start-from-a-model": {
         "seq_len = 64": "seq_len = 16",
         "dim = 128": "dim = 32",
@@ -94,13 +92,18 @@ torchtitan-mini export tiny HuggingFaceTB/SmolLM2-135M
 """
 
 
+def words_of(line):
+    """Return the words that bash makes of a line, with its braces expanded."""
+    return subprocess.check_output(["bash", "-c", f"printf '%s\\n' {line}"], text=True).splitlines()
+
+
 def commands_in(script):
     """Return each line's variables and arguments, or None unless every line is a plain call of the program."""
     lines = script.replace("\\\n", " ").splitlines()
-    calls = [re.fullmatch(r"((?:\w+=\S+ )*)torchtitan-mini ([^|&;<>$]*)", line) for line in lines]
+    calls = [re.fullmatch(r"((?:\w+=\S+ )*)torchtitan-mini ([^|&;<>$*]*)", line) for line in lines]
     if not all(calls):
         return None
-    return [(dict(word.split("=") for word in call[1].split()), shlex.split(call[2])) for call in calls]
+    return [(dict(word.split("=") for word in call[1].split()), words_of(call[2])) for call in calls]
 
 
 def in_bash(script, folder, transcript, environment):

@@ -4,7 +4,7 @@ import json
 
 # For each guide: the metric of each panel, and the file of each curve.
 PICTURES = {
-    "first-model": (["loss", "val_loss"], {"outputs": "outputs/metrics.jsonl"}),
+    "first-model": (["loss", "lr"], {"first": "outputs/first/metrics.jsonl"}),
     "loss-spikes": (
         ["loss", "val_loss"],
         {"first run": "outputs/metrics.1.jsonl", "with the guard": "outputs/metrics.2.jsonl"},
