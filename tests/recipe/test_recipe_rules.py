@@ -77,6 +77,8 @@ def test_muons_rates_lie_between_published_recipes(size):
     # The embedding's step over its initial deviation is 0.015 in Llama 3 8B, and 0.2 to 0.3 in nanochat.
     assert 0.015 <= others["embedding"] / rules.EMBEDDING_STD <= 0.3
     assert 2e-4 <= others["norm"] <= 4e-3
+    decay = rules.weight_decay(lr, steps, tokens / size)
+    assert rules.role_weight_decay("head", others["head"] / lr, decay) == 0.1  # As in Llama 3 and OLMo.
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -24,6 +24,7 @@ MUON_KWARGS = {"adjust_lr_fn": "original"}
 MAX_BATCH_GROWTH = 4
 MAX_OPTIMIZER_SHARE = 0.05
 UNDECAYED_ROLES = ("embedding", "norm", "bias")
+USUAL_WEIGHT_DECAY = 0.1
 # The rates were measured at this length, and only longer runs get lower ones.
 MEASURED_STEPS = 500
 
@@ -126,6 +127,17 @@ def weight_decay(lr: float, steps: int, tokens_per_parameter: float) -> float:
     """
     share = 1.084 * tokens_per_parameter**-0.527
     return 1 / (lr * max(steps * share, 1000))
+
+
+def role_weight_decay(role: str, lr_factor: float, decay: float) -> float:
+    """Return a role's weight decay, where the matrices have `decay`.
+
+    At the low rates of a large model's head and routers, the matrices' decay would do nothing. They get Llama's, unless
+    that would shrink them faster than the matrices.
+    """
+    if role in UNDECAYED_ROLES:
+        return 0.0
+    return USUAL_WEIGHT_DECAY if lr_factor * USUAL_WEIGHT_DECAY <= decay < USUAL_WEIGHT_DECAY else decay
 
 
 def warmup_steps(steps: int, optimizer: str) -> int:

@@ -158,12 +158,12 @@ def _add_optimizer(document: Document, recipe: Recipe) -> None:
     document.add("The groups' rates are multiples of this one, so it scales the whole recipe.", {"lr": lr})
     beta1, beta2 = rules.betas(recipe.steps, recipe.optimizer)
     document.add("These are the decay rates of Adam's moments.", {"beta1": rounded(beta1), "beta2": beta2})
-    decay = rules.weight_decay(lr, recipe.steps, recipe.tokens / (recipe.active_size + recipe.head_size))
+    decay = rounded(rules.weight_decay(lr, recipe.steps, recipe.tokens / (recipe.active_size + recipe.head_size)))
     reason = "With this decay, the weights average over the share of the run that is best at its length."
-    document.add(reason, {"weight_decay": rounded(decay)})
+    document.add(reason, {"weight_decay": decay})
     role_lrs = rules.role_lrs(args.dim, recipe.steps, recipe.optimizer)
     role_lrs["embedding"] /= _embedding_scale(recipe)
-    _add_groups(document, recipe, {role: role_lr / lr for role, role_lr in role_lrs.items()})
+    _add_groups(document, recipe, {role: role_lr / lr for role, role_lr in role_lrs.items()}, decay)
     document.table("lr_scheduler")
     document.add(
         "After a short warm-up, the rate stays at its peak, and then falls linearly to 0 over this share of the run.",
@@ -185,8 +185,10 @@ def _add_gentle_optimizer(document: Document, recipe: Recipe) -> None:
     if is_chat:
         document.add("A fine-tuning run is too short to need weight decay.", {"weight_decay": 0.0})
     else:
-        document.add("Most published models were pretrained with this decay.", {"weight_decay": 0.1})
-        _add_groups(document, recipe, {})
+        document.add(
+            "Most published models were pretrained with this decay.", {"weight_decay": rules.USUAL_WEIGHT_DECAY}
+        )
+        _add_groups(document, recipe, {}, rules.USUAL_WEIGHT_DECAY)
     document.table("lr_scheduler")
     document.add(
         "The optimizer's state is new, so the rate warms up. It then falls linearly to 0.",
@@ -194,15 +196,16 @@ def _add_gentle_optimizer(document: Document, recipe: Recipe) -> None:
     )
 
 
-def _add_groups(document: Document, recipe: Recipe, lr_factors: dict[str, float]) -> None:
-    """Add a group for each of the model's roles that has its own rate or no decay."""
+def _add_groups(document: Document, recipe: Recipe, lr_factors: dict[str, float], decay: float) -> None:
+    """Add a group for each of the model's roles that has its own rate or weight decay."""
     present = set(recipe.model.roles.values())
     for role, reason in ROLE_REASONS.items():
         factor = rounded(lr_factors[role]) if role in lr_factors else None
-        decay = 0.0 if role in rules.UNDECAYED_ROLES else None
-        if role in present and (factor, decay) != (None, None):
+        own_decay = rules.role_weight_decay(role, factor or 1, decay)
+        if role in present and (factor or own_decay != decay):
+            written_decay = None if own_decay == decay else own_decay
             document.item("optimizer.param_groups")
-            document.add(reason, {"role": role, "lr_factor": factor, "weight_decay": decay})
+            document.add(reason, {"role": role, "lr_factor": factor, "weight_decay": written_decay})
 
 
 def _add_layout(document: Document, recipe: Recipe) -> None:
