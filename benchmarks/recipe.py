@@ -109,7 +109,7 @@ def baseline(recipe: dict, lr: float, batch_size: int) -> dict:
 def tuned_baseline(lab: Lab, name: str, recipe: dict) -> tuple[dict, dict]:
     """Walk the grid of rates and batches downhill. Return the best config, and the loss at each point tried."""
     losses: dict[tuple[float, int], float] = {}
-    best = FIRST_LR, recipe["training"]["global_batch_size"]
+    best = FIRST_LR, max(recipe["training"]["global_batch_size"] // 2, 1)
     while True:
         lr, size = best
         around = [(lr, max(size // 2, 1)), best, (lr / 2, size), (lr * 2, size), (lr, size * 2)]

@@ -346,3 +346,19 @@ def test_every_link_in_the_manual_leads_to_a_file_and_a_heading():
         if not target.exists() or (anchor and anchor not in anchors_of(target)):
             broken.append(f"{page.relative_to(ROOT)}: {link}")
     assert links and broken == []
+
+
+@pytest.mark.slow
+def test_the_readmes_commands_lead_from_data_to_a_model_that_transformers_loads(tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+    from transformers import AutoModelForCausalLM
+
+    (script,) = (text for kind, text in FENCE.findall((ROOT / "README.md").read_text()) if kind == "bash")
+    viewer = re.search(r"^tensorboard --logdir (\S+)\n", script, re.MULTILINE)
+    script = script.replace(viewer[0], "").replace("--gpu-hours 100 --price 2.50", "--size 20K --tokens 2K")
+    corpus = f"mkdir corpus && cp {shlex.quote(str(ROOT / 'CHANGELOG.md'))} corpus/text.txt"
+    assert not list(run_blocks([("bash", corpus), ("bash", script)], tmp_path, CHECKED_LAYOUTS))
+
+    (events,) = (tmp_path / "empty" / viewer[1]).rglob("events.*")
+    assert EventAccumulator(str(events)).Reload().Tags()["scalars"]
+    assert AutoModelForCausalLM.from_pretrained(tmp_path / "empty/my-model").lm_head.weight.any()
