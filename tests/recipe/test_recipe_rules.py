@@ -59,7 +59,9 @@ def test_large_runs_lie_between_published_recipes(size, batches, rates):
     lr = rules.adamw_lr(int(size))
     assert rates[0] <= lr <= rates[1]
     assert 0.01 <= rules.weight_decay(lr, round(tokens / rules.batch_tokens(tokens)), tokens / size) <= 1
-    assert rules.continuing_lr(int(size), is_chat=True) <= rules.continuing_lr(int(size), is_chat=False) < lr / 2
+    assert rules.continuing_lr(int(size), True, 2**16) <= rules.continuing_lr(int(size), False, 2**16) < lr / 2
+    # 5e-4 on 128 tokens a step raises SmolLM2-135M's held-out loss.
+    assert rules.continuing_lr(int(size), False, 128) < 5e-5
 
 
 @pytest.mark.parametrize("size", [100e6, 1e9, 8e9])

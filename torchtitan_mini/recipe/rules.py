@@ -146,10 +146,15 @@ def warmup_steps(steps: int, optimizer: str) -> int:
     return min(tenth, 15 + steps // 200 if optimizer == "Muon" else 2000)
 
 
-def continuing_lr(size: int, is_chat: bool) -> float:
-    """Return a gentle rate. For chats it is Alpaca's 2e-5 at 8B, and rises to about SmolLM2's in small models."""
+def continuing_lr(size: int, is_chat: bool, tokens_per_step: float) -> float:
+    """Return a gentle rate. For chats it is Alpaca's 2e-5 at 8B, and rises to about SmolLM2's in small models.
+
+    Little data makes a small batch, whose noise would undo the pretraining. The rate then falls by the batch's root.
+    """
     chat_lr = 2e-5 * (size / 8e9) ** -0.5
-    return min(chat_lr if is_chat else 3 * chat_lr, 0.4 * adamw_lr(size))
+    lr = min(chat_lr if is_chat else 3 * chat_lr, 0.4 * adamw_lr(size))
+    usual_batch = min(batch_tokens(optimal_tokens(size, 0)) / 4, 2**16)
+    return lr * math.sqrt(min(tokens_per_step / usual_batch, 1))
 
 
 def continuing_epochs(corpus_tokens: int, is_chat: bool) -> int:

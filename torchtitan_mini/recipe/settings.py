@@ -177,10 +177,11 @@ def _add_optimizer(document: Document, recipe: Recipe) -> None:
 
 def _add_gentle_optimizer(document: Document, recipe: Recipe) -> None:
     is_chat = recipe.data.is_chat
+    lr = rules.continuing_lr(recipe.active_size, is_chat, recipe.tokens_per_step)
     document.table("optimizer")
     document.add(
         "A small share of the pretraining rate keeps the model from forgetting what it knows.",
-        {"name": recipe.optimizer, "lr": rounded(rules.continuing_lr(recipe.active_size, is_chat))},
+        {"name": recipe.optimizer, "lr": rounded(lr)},
     )
     if is_chat:
         document.add("A fine-tuning run is too short to need weight decay.", {"weight_decay": 0.0})
